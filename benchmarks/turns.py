@@ -1,0 +1,21 @@
+"""Times rivals in one run, in shuffled turns, so that drift hits them all alike."""
+
+import gc
+import random
+import statistics
+import time
+
+
+def medians(rivals, rounds, before=lambda name: None):
+    """Maps each name to the median of its times, after one round to warm up."""
+    times = {name: [] for name in rivals}
+    order, shuffler = list(rivals), random.Random(0)
+    for _ in range(rounds + 1):
+        shuffler.shuffle(order)
+        for name in order:
+            before(name)
+            gc.collect()
+            start = time.perf_counter()
+            rivals[name]()
+            times[name].append(time.perf_counter() - start)
+    return {name: statistics.median(taken[1:]) for name, taken in times.items()}

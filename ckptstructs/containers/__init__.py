@@ -1,0 +1,1 @@
+"""The containers as Python sees them."""

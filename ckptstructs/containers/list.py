@@ -1,0 +1,121 @@
+"""The append-only sequence."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any, NoReturn, SupportsIndex, overload
+
+from ckptstructs.containers.base import Container, Entry
+from ckptstructs.frameworks.configs import register
+from ckptstructs.frameworks.trackables import untraced
+
+
+@register
+@untraced
+class List(Container[Entry]):
+    """An append-only sequence whose entries are trained and saved with its model.
+
+    Entries are checkpointed as `0`, `1`, ... and are compared by identity.
+
+    Args:
+        iterable: The first entries: layers, variables, metrics, optimizers, seed
+            generators, trackables or containers. A tuple becomes a `List`.
+
+    Raises:
+        ValueError: A value cannot be checkpointed, or is a plain list or dict.
+    """
+
+    def __init__(self, iterable: Iterable[Entry] = ()) -> None:
+        super().__init__()
+        self.extend(iterable)
+
+    def append(self, value: Entry) -> None:
+        """Adds `value` at the end."""
+        self.extend((value,))
+
+    def extend(self, values: Iterable[Entry]) -> None:
+        """Adds all of `values` at the end or, if one is refused, none of them."""
+        # A generator may itself read, or grow, this list.
+        values = list(values)
+        first = len(self._entries.in_order)
+        self._add((str(index), value) for index, value in enumerate(values, first))
+
+    def copy(self) -> List[Entry]:
+        """Returns a new `List` that shares these entries."""
+        return self._with_same_entries()
+
+    def index(self, value: object, start: int = 0, stop: int = sys.maxsize) -> int:
+        """Returns the position of the first entry that is `value`."""
+        for position in range(len(self))[start:stop]:
+            if self[position] is value:
+                return position
+        raise ValueError(f"This {type(value).__name__} is not in the List.")
+
+    def count(self, value: object) -> int:
+        """Returns how many entries are `value`."""
+        return sum(entry is value for entry in self)
+
+    @overload
+    def __getitem__(self, index: SupportsIndex) -> Entry: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> list[Entry]: ...
+
+    def __getitem__(self, index: SupportsIndex | slice) -> Any:
+        return self._in_use().in_order[index]
+
+    def __iter__(self) -> Iterator[Entry]:
+        return iter(self._in_use().in_order)
+
+    def __reversed__(self) -> Iterator[Entry]:
+        return reversed(self._in_use().in_order)
+
+    def __contains__(self, value: object) -> bool:
+        return any(entry is value for entry in self)
+
+    def __iadd__(self, values: Iterable[Entry]) -> List[Entry]:
+        self.extend(values)
+        return self
+
+    def __add__(self, values: Iterable[Entry]) -> List[Entry]:
+        return List([*self, *values])
+
+    def __radd__(self, values: Iterable[Entry]) -> List[Entry]:
+        return List([*values, *self])
+
+    def __setitem__(self, index: SupportsIndex | slice, value: Entry) -> None:
+        # `rows[0] += [layer]` ends by assigning the entry to its own place.
+        if isinstance(index, slice) or self[index] is not value:
+            _refuse(f"replace entry {index}")
+
+    def __delitem__(self, index: SupportsIndex | slice) -> NoReturn:
+        _refuse(f"remove entry {index}")
+
+    def pop(self, index: SupportsIndex = -1) -> NoReturn:
+        _refuse(f"remove entry {index}")
+
+    def remove(self, value: object) -> NoReturn:
+        _refuse("remove an entry")
+
+    def clear(self) -> NoReturn:
+        _refuse("remove the entries")
+
+    def insert(self, index: SupportsIndex, value: object) -> NoReturn:
+        _refuse(f"insert before entry {index}")
+
+    def sort(self, **_: object) -> NoReturn:
+        _refuse("reorder the entries")
+
+    def reverse(self) -> NoReturn:
+        _refuse("reorder the entries")
+
+    def _label(self, key: str) -> str:
+        return f"entry {key}"
+
+
+def _refuse(action: str) -> NoReturn:
+    raise TypeError(
+        f"Cannot {action}: a List is append-only, so that each position names one "
+        "object in every checkpoint. Build a new List with the entries that you want."
+    )

@@ -1,0 +1,111 @@
+"""One step of the walk over an object's state: its parts, by the user's own names."""
+
+import dataclasses
+import enum
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ckptstructs.frameworks import trackables
+from ckptstructs.frameworks.keras3 import attributes as keras3_attributes
+from ckptstructs.frameworks.kinds import (
+    STATELESS_TYPES,
+    STRUCTURES,
+    Kind,
+    generation_of,
+    kind_of,
+)
+
+Parts = list[tuple[str, Any]]
+
+# Where a `Checkpointable` lists the attributes that were given as `NoDependency`.
+EXEMPT = "_ckptstructs_exempt"
+
+
+def parts(value: Any) -> Parts:
+    """The direct parts of `value` that may hold state."""
+    kind = kind_of(value)
+    if kind is Kind.CONTAINER:
+        return list(value._entries.by_key.items())
+    if kind in (Kind.VARIABLE, Kind.STATELESS):
+        return []
+    if kind in STRUCTURES:
+        named = _items(value, kind)
+    elif generation_of(value) == 3:
+        named = keras3_attributes.of(value)
+    else:
+        named = _tracked(value)
+    return [(name, part) for name, part in named if may_hold_state(part)]
+
+
+def may_hold_state(value: Any, outer: tuple[int, ...] = ()) -> bool:
+    """False for plain data, and for lists and dicts with nothing else in them."""
+    kind = kind_of(value)
+    if kind not in STRUCTURES:
+        return kind is not Kind.STATELESS
+    if id(value) in outer:
+        return False
+    members = _members(value, kind)
+    if STATELESS_TYPES.issuperset(map(type, members)):
+        return False
+    return any(may_hold_state(member, (*outer, id(value))) for member in members)
+
+
+def search(
+    root: Any, is_wanted: Callable[[Any], bool]
+) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """Yields each wanted object once, with its path, and does not look inside it.
+
+    The path is the shortest and then the first by name, so the order in which
+    `root` was put together does not matter.
+    """
+    seen = {id(root): root}
+    queue: deque[tuple[tuple[str, ...], Any]] = deque([((), root)])
+    while queue:
+        path, value = queue.popleft()
+        if is_wanted(value):
+            yield path, value
+            continue
+        for name, part in sorted(parts(value), key=lambda named: named[0]):
+            if id(part) not in seen:
+                seen[id(part)] = part
+                queue.append(((*path, name), part))
+
+
+def _members(structure: Any, kind: Kind) -> Any:
+    if kind is Kind.DICT:
+        return structure.values()
+    if kind is Kind.RECORD:
+        return [member for _, member in _items(structure, kind)]
+    return structure
+
+
+def _items(structure: Any, kind: Kind) -> Parts:
+    if kind is Kind.DICT:
+        return [(key_name(key), member) for key, member in structure.items()]
+    if kind is not Kind.RECORD:
+        names = getattr(structure, "_fields", None) or map(str, range(len(structure)))
+        return list(zip(names, structure, strict=True))
+    if dataclasses.is_dataclass(structure):
+        fields = dataclasses.fields(structure)
+        return [(field.name, getattr(structure, field.name, None)) for field in fields]
+    return list(vars(structure).items())
+
+
+def key_name(key: Any) -> str:
+    """The edge name for a key of a plain dict."""
+    if isinstance(key, str):
+        return str.__str__(key)
+    # How an IntEnum prints depends on the version of Python.
+    return key.name if isinstance(key, enum.Enum) else str(key)
+
+
+def _tracked(trackable: Any) -> Parts:
+    """TensorFlow's own edges, plus the Keras 3 objects that it cannot track."""
+    named = trackables.dependencies(trackable)
+    exempt = getattr(trackable, EXEMPT, ())
+    for name, value in vars(trackable).items():
+        untrackable = not isinstance(value, trackables.Trackable)
+        if untrackable and generation_of(value) == 3 and name not in exempt:
+            named[name] = value
+    return list(named.items())

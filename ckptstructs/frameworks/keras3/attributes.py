@@ -1,0 +1,54 @@
+"""Tells the attributes that hold a Keras 3 object's state from Keras's bookkeeping."""
+
+from typing import Any
+
+from ckptstructs.frameworks.kinds import STATELESS_TYPES, Kind, kind_of
+
+# Indexes into the state, or no state at all. Walking them would give every weight a
+# second, positional path.
+_BOOKKEEPING = frozenset(
+    """
+    _build_shapes_dict _call_context_args _call_has_context_arg _inbound_nodes
+    _loss_ids _losses _losses_override _outbound_nodes _tracked
+    call_signature_parameters
+
+    _compile_loss _compile_metrics _compiled_trainable_state _jax_state _loss_tracker
+    _eval_epoch_iterator train_function test_function predict_function
+
+    _self_name_based_restores _self_saveable_object_factories
+    _self_unconditional_checkpoint_dependencies
+    _self_unconditional_deferred_dependencies _self_unconditional_dependency_names
+
+    _buffers _modules _parameters _torch_params
+    """.split()  # noqa: SIM905
+)
+# Keras's own are exactly `list`. A user's attribute of the same name is a wrapper.
+_OWN_LISTS = frozenset(
+    """
+    _layers _metrics _non_trainable_variables _seed_generators _trainable_variables
+    _variables
+    """.split()  # noqa: SIM905
+)
+
+
+def of(owner: Any) -> list[tuple[str, Any]]:
+    """The attributes of a layer, metric, optimizer or seed generator, by edge name."""
+    attributes = vars(owner)
+    named = {
+        name: value
+        for name, value in attributes.items()
+        if type(value) not in STATELESS_TYPES
+        and name not in _BOOKKEEPING
+        and not (name in _OWN_LISTS and type(value) is list)
+    }
+    return [(_public_name(owner, name, value), value) for name, value in named.items()]
+
+
+def _public_name(owner: Any, name: str, value: Any) -> str:
+    """`kernel` for the `_kernel` that stands behind a `kernel` property."""
+    behind_property = (
+        name[0] == "_"
+        and kind_of(value) is Kind.VARIABLE
+        and isinstance(getattr(type(owner), name[1:], None), property)
+    )
+    return name[1:] if behind_property else name

@@ -1,0 +1,125 @@
+"""What an object is, as far as state goes, whichever Keras it comes from."""
+
+import collections
+import dataclasses
+import enum
+import types
+from collections import abc
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from ckptstructs.frameworks.trackables import Trackable
+
+
+class Kind(enum.Enum):
+    VARIABLE = enum.auto()
+    CONTAINER = enum.auto()
+    LAYER = enum.auto()
+    METRIC = enum.auto()
+    OPTIMIZER = enum.auto()
+    SEED_GENERATOR = enum.auto()
+    TRACKABLE = enum.auto()  # Any other: a tf.Module, a lookup table, ...
+    SEQUENCE = enum.auto()
+    DICT = enum.auto()
+    SET = enum.auto()
+    RECORD = enum.auto()  # A dataclass or a SimpleNamespace.
+    STATELESS = enum.auto()
+
+
+LAYERS = (Kind.LAYER, Kind.CONTAINER)
+STRUCTURES = (Kind.SEQUENCE, Kind.DICT, Kind.SET, Kind.RECORD)
+
+
+class Entries:
+    """A container's store. Keras would wrap a list or dict, and save it by position."""
+
+    __slots__ = ("by_key", "captured", "in_order")
+
+    def __init__(self) -> None:
+        self.by_key: dict[str, Any] = {}
+        self.in_order: list[Any] = []
+        # Whether training, or a traced function, has relied on these entries.
+        self.captured = False
+
+
+class HasEntries:
+    """Marks our containers, for the modules that they themselves import."""
+
+    _entries: Entries
+
+
+class _Identity(NamedTuple):
+    kind: Kind
+    generation: int | None = None
+
+
+# Classes are known by name, so that neither Keras has to be imported to spot it.
+_KERAS_PACKAGES = ("keras.", "tf_keras.", "tensorflow.python.keras.")
+_KERAS_CLASSES = {
+    "layers.layer.Layer": _Identity(Kind.LAYER, 3),
+    "metrics.metric.Metric": _Identity(Kind.METRIC, 3),
+    "optimizers.base_optimizer.BaseOptimizer": _Identity(Kind.OPTIMIZER, 3),
+    "random.seed_generator.SeedGenerator": _Identity(Kind.SEED_GENERATOR, 3),
+    "common.variables.Variable": _Identity(Kind.VARIABLE, 3),
+    "common.variables.KerasVariable": _Identity(Kind.VARIABLE, 3),  # Keras 3.3
+    "engine.base_layer.Layer": _Identity(Kind.LAYER, 2),
+    "metrics.base_metric.Metric": _Identity(Kind.METRIC, 2),
+    "optimizers.optimizer._BaseOptimizer": _Identity(Kind.OPTIMIZER, 2),
+    "legacy.optimizer_v2.OptimizerV2": _Identity(Kind.OPTIMIZER, 2),
+}
+# In this order: TensorFlow's list and dict wrappers are trackables too.
+_OTHER_CLASSES: tuple[tuple[Any, Kind], ...] = (
+    (tf.Variable, Kind.VARIABLE),
+    (tf.compat.v1.train.Optimizer, Kind.OPTIMIZER),
+    ((list, tuple, collections.deque, collections.UserList), Kind.SEQUENCE),
+    ((dict, collections.UserDict, types.MappingProxyType), Kind.DICT),
+    ((tf.types.experimental.Callable, type), Kind.STATELESS),
+    (Trackable, Kind.TRACKABLE),
+    (abc.Set, Kind.SET),
+    (types.SimpleNamespace, Kind.RECORD),
+)
+
+
+def _identify(value: Any) -> _Identity:
+    keras_class = next(
+        (
+            identity
+            for base in type(value).__mro__
+            if base.__module__.startswith(_KERAS_PACKAGES)
+            for suffix, identity in _KERAS_CLASSES.items()
+            if f"{base.__module__}.{base.__name__}".endswith(suffix)
+        ),
+        None,
+    )
+    if keras_class and isinstance(value, HasEntries):
+        return keras_class._replace(kind=Kind.CONTAINER)
+    if keras_class:
+        return keras_class
+    for classes, kind in _OTHER_CLASSES:
+        if isinstance(value, classes):
+            return _Identity(kind)
+    return _Identity(Kind.RECORD if dataclasses.is_dataclass(value) else Kind.STATELESS)
+
+
+# A walk asks about every attribute of every layer, so answers are kept by type.
+_IDENTITIES: dict[type, _Identity] = {}
+STATELESS_TYPES: set[type] = set()
+
+
+def _identity(value: Any) -> _Identity:
+    identity = _IDENTITIES.get(type(value))
+    if identity is None:
+        identity = _IDENTITIES[type(value)] = _identify(value)
+        if identity.kind is Kind.STATELESS:
+            STATELESS_TYPES.add(type(value))
+    return identity
+
+
+def kind_of(value: Any) -> Kind:
+    return _identity(value).kind
+
+
+def generation_of(value: Any) -> int | None:
+    """The Keras that `value` belongs to, 2 or 3, or None if it is not of Keras."""
+    return _identity(value).generation

@@ -1,0 +1,43 @@
+import os
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+import pytest
+import tensorflow as tf
+from hypothesis import settings
+
+from tests import modes
+from tests.support import ON_TENSORFLOW, keras
+
+# Two devices for MirroredStrategy. This must precede TensorFlow's first op.
+tf.config.set_logical_device_configuration(
+    tf.config.list_physical_devices("CPU")[0],
+    [tf.config.LogicalDeviceConfiguration()] * 2,
+)
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    keras.utils.set_random_seed(0)
+
+
+@pytest.fixture(params=modes.MODES if ON_TENSORFLOW else ["eager"])
+def mode(request):
+    """Runs a test eagerly, under `tf.function`, and in a graph with a session."""
+    with modes.MODES[request.param]() as entered:
+        yield entered
+
+
+@pytest.fixture
+def mixed_precision():
+    keras.mixed_precision.set_global_policy("mixed_bfloat16")
+    yield
+    keras.mixed_precision.set_global_policy("float32")
+
+
+@pytest.fixture(scope="session")
+def two_replicas():
+    # Only one: a second strategy would reuse the keys of its collective ops.
+    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
