@@ -148,7 +148,8 @@ def forward(parts, x):
         if is_variable(entry):
             x = x + ops.tanh(x * ops.cast(entry, x.dtype)) / 16
         elif isinstance(entry, keras.metrics.Metric):
-            if not tf.distribute.in_cross_replica_context():
+            # On JAX, Keras keeps metrics out of a training step's forward pass.
+            if BACKEND != "jax" and not tf.distribute.in_cross_replica_context():
                 entry.update_state(x)
         elif callable(entry):
             y = entry(x)

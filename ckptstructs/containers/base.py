@@ -65,9 +65,7 @@ class Container(ContainerLayer, Generic[Entry]):
 
     def _with_same_entries(self: _Self) -> _Self:
         other = self._empty()
-        other.__setstate__(
-            (other.name, self.trainable, list(self._in_use().by_key.items()))
-        )
+        other.__setstate__({**self.__getstate__(), "name": other.name})
         return other
 
     __copy__ = _with_same_entries

@@ -69,7 +69,8 @@ class List(Container[Entry]):
         return iter(self._in_use().in_order)
 
     def __reversed__(self) -> Iterator[Entry]:
-        return reversed(self._in_use().in_order)
+        entries: list[Entry] = self._in_use().in_order
+        return reversed(entries)
 
     def __contains__(self, value: object) -> bool:
         return any(entry is value for entry in self)

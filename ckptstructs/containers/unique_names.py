@@ -32,7 +32,7 @@ class UniqueNameTracker(Container[Any]):
         """
         name = base_name = checked_key(base_name)
         # Where the search for each base name left off, which keeps this O(1).
-        suffixes = vars(self).setdefault("_suffixes", {})
+        suffixes = self.__dict__.setdefault("_suffixes", {})
         suffix = suffixes.get(base_name, 0)
         while name in self._entries.by_key:
             suffix += 1

@@ -2,7 +2,7 @@
 
 import dataclasses
 import enum
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,10 +20,11 @@ Parts = list[tuple[str, Any]]
 
 # Where a `Checkpointable` lists the attributes that were given as `NoDependency`.
 EXEMPT = "_ckptstructs_exempt"
+_WRAPPED_BY_TENSORFLOW = (list, tuple, dict, OrderedDict)
 
 
-def parts(value: Any) -> Parts:
-    """The direct parts of `value` that may hold state."""
+def parts(value: Any, without: frozenset[str] = frozenset()) -> Parts:
+    """The direct parts of `value` that may hold state, less the attributes `without`."""
     kind = kind_of(value)
     if kind is Kind.CONTAINER:
         return list(value._entries.by_key.items())
@@ -32,9 +33,9 @@ def parts(value: Any) -> Parts:
     if kind in STRUCTURES:
         named = _items(value, kind)
     elif generation_of(value) == 3:
-        named = keras3_attributes.of(value)
+        named = keras3_attributes.of(value, without)
     else:
-        named = _tracked(value)
+        named = [(name, part) for name, part in _tracked(value) if name not in without]
     return [(name, part) for name, part in named if may_hold_state(part)]
 
 
@@ -45,6 +46,8 @@ def may_hold_state(value: Any, outer: tuple[int, ...] = ()) -> bool:
         return kind is not Kind.STATELESS
     if id(value) in outer:
         return False
+    if len(outer) > 50:
+        return True  # The walk has the limit on depth, and no recursion to overflow.
     members = _members(value, kind)
     if STATELESS_TYPES.issuperset(map(type, members)):
         return False
@@ -101,11 +104,31 @@ def key_name(key: Any) -> str:
 
 
 def _tracked(trackable: Any) -> Parts:
-    """TensorFlow's own edges, plus the Keras 3 objects that it cannot track."""
-    named = trackables.dependencies(trackable)
-    exempt = getattr(trackable, EXEMPT, ())
-    for name, value in vars(trackable).items():
-        untrackable = not isinstance(value, trackables.Trackable)
-        if untrackable and generation_of(value) == 3 and name not in exempt:
+    """TensorFlow's own edges, plus the attributes that it does not know how to track."""
+    attributes = vars(trackable)
+    # A Keras 2 optimizer would cache its answer, and leave out slots made later.
+    edges = trackables.dependencies(
+        trackable, plain=kind_of(trackable) is Kind.OPTIMIZER
+    )
+    # Keras 2 also adds an edge under each weight's own name, which may be None.
+    named = {name: edges[name] for name in edges if name in attributes}
+    named |= {name: part for name, part in edges.items() if isinstance(name, str)}
+    exempt = attributes.get(EXEMPT, ())
+    is_of_keras = generation_of(trackable) is not None
+    for name, value in attributes.items():
+        if (
+            type(value) in STATELESS_TYPES
+            or name in exempt
+            or name.startswith("_self_")
+        ):
+            continue
+        if not (is_of_keras and name[0] == "_") and _is_beyond_tensorflow(value):
             named[name] = value
     return list(named.items())
+
+
+def _is_beyond_tensorflow(value: Any) -> bool:
+    """What TensorFlow can track, but has not, was exempted on purpose."""
+    if isinstance(value, trackables.Trackable) or type(value) in _WRAPPED_BY_TENSORFLOW:
+        return False
+    return generation_of(value) == 3 or kind_of(value) in STRUCTURES

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
 from tensorflow.python.checkpoint import checkpoint
 from tensorflow.python.trackable import data_structures
 
 from ckptstructs.frameworks import anatomy, stand_ins
 from ckptstructs.frameworks.kinds import generation_of
+from ckptstructs.frameworks.protos import TrackableObjectGraph
 from ckptstructs.frameworks.trackables import AutoTrackable
 
 CheckpointableObjectGraph: Any = TrackableObjectGraph
@@ -30,11 +30,11 @@ class Checkpointable(AutoTrackable):  # type: ignore[misc]
 
     def __setattr__(self, name: str, value: Any) -> None:
         # TensorFlow would keep tracking an earlier value, if the new one is not tracked.
-        if name in vars(self) and not name.startswith("_self_"):
-            if vars(self)[name] is value:
+        if name in self.__dict__ and not name.startswith("_self_"):
+            if self.__dict__[name] is value:
                 return
             self._delete_tracking(name)
-        exempt = vars(self).setdefault(anatomy.EXEMPT, set())
+        exempt = self.__dict__.setdefault(anatomy.EXEMPT, set())
         exempt.discard(name)
         super().__setattr__(name, value)
         if isinstance(value, data_structures.NoDependency):
@@ -47,7 +47,3 @@ def list_objects(root: Any) -> list[Any]:
     """Lists `root` and every object that a checkpoint of it would cover, each once."""
     found = checkpoint.list_objects(stand_ins.trackable_for(root))
     return [o.original if isinstance(o, stand_ins.StandIn) else o for o in found]
-
-
-def object_metadata(path: Any) -> Any:
-    return checkpoint.object_metadata(str(path))

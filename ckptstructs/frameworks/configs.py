@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from ckptstructs.frameworks import variables
 from ckptstructs.frameworks.active import BACKEND, GENERATION, keras
 from ckptstructs.frameworks.kinds import Kind, generation_of, kind_of
 
@@ -45,7 +46,7 @@ class Variable:
         variable = self._variable
         config = {
             "of_keras": generation_of(variable) == 3,
-            "name": variable.name.split(":")[0].split("/")[-1],
+            "name": variables.short_name(variable),
             "shape": list(variable.shape),
             "dtype": tf.as_dtype(variable.dtype).name,
             "trainable": self._container._trains_when_thawed(variable),

@@ -18,7 +18,7 @@ class ContainerLayer(Holder, HasEntries):
 
     def __init__(self) -> None:
         super().__init__()
-        vars(self)["_entries"] = Entries()
+        self.__dict__["_entries"] = Entries()
 
     def _add(self, items: Iterable[tuple[str, Any]]) -> None:
         """Checks entries, and then adopts all of them or none."""
@@ -32,7 +32,7 @@ class ContainerLayer(Holder, HasEntries):
         self._entries.by_key[key] = entry
         self._entries.in_order.append(entry)
         # Keras saves a layer's attributes by name, and this is how it finds the key.
-        vars(self)[name] = member
+        self.__dict__[name] = member
         self._enlist(name, member)
         self._show_to_tensorflow(trackables.edge_name(key), entry)
 
@@ -44,8 +44,11 @@ class ContainerLayer(Holder, HasEntries):
         return entries
 
     def _note_use(self, *, training: bool = False) -> None:
-        if "_entries" in vars(self):
+        if "_entries" in self.__dict__:
             self._in_use().captured |= training
+
+    def _contents(self) -> list[str]:
+        return list(self._entries.by_key)
 
     def _own_state(self) -> own_variables.State:
         first_keys: dict[int, str] = {}
@@ -61,7 +64,7 @@ class ContainerLayer(Holder, HasEntries):
         return list({id(e): e for e in entries if kind_of(e) in LAYERS}.values())
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if "_entries" in vars(self) and not self._is_framework_attribute(name):
+        if "_entries" in self.__dict__ and not self._is_framework_attribute(name):
             # Keras 2's SavedModel loader sets each entry under its own key.
             if name in self._entries.by_key and self._entries.by_key[name] is value:
                 return
@@ -81,14 +84,28 @@ class ContainerLayer(Holder, HasEntries):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Keras 3 would copy through a .keras file, and unshare the entries.
-        state = (self.name, self.trainable, list(self._entries.by_key.items()))
-        return self._empty, (), state
+        return self._empty, (), self.__getstate__()
 
-    def __setstate__(self, state: tuple[str, bool, list[tuple[str, Any]]]) -> None:
-        name, trainable, items = state
-        self._rename(name)
-        self._add(items)
-        if not trainable:
+    def __getstate__(self) -> dict[str, Any]:
+        entries = self._entries.by_key
+        # Keras 3 marks these as not trainable, and only their container knows better.
+        frozen = (
+            [] if self.trainable else filter(self._trains_when_thawed, entries.values())
+        )
+        return {
+            "name": self.name,
+            "trainable": self.trainable,
+            "items": list(entries.items()),
+            "frozen": [e for e in frozen if kind_of(e) is Kind.VARIABLE],
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._rename(state["name"])
+        for variable in state.get("frozen", ()):
+            if not variable.trainable:
+                variable.trainable = True
+        self._add(state["items"])
+        if not state["trainable"]:
             self._freeze_all_but_layers()
 
     def _freeze_all_but_layers(self) -> None:
@@ -96,7 +113,7 @@ class ContainerLayer(Holder, HasEntries):
         self._trainable = False
         for key, entry in self._entries.by_key.items():
             if kind_of(entry) not in LAYERS:
-                self._freeze(vars(self)[entry_name(key)])
+                self._freeze(self.__dict__[entry_name(key)])
 
     def get_config(self) -> dict[str, Any]:
         entries = [
@@ -113,5 +130,5 @@ class ContainerLayer(Holder, HasEntries):
                 for entry in config["entries"]
             ]
         container = cls._empty()
-        container.__setstate__((config["name"], config["trainable"], items))
+        container.__setstate__({**config, "items": items})
         return container

@@ -42,14 +42,14 @@ class Escort(Holder):
 
     def __init__(self, entry: Any, label: str) -> None:
         super().__init__(name=label)
-        vars(self)["_sighting"] = _Sighting(entry)
+        self.__dict__["_sighting"] = _Sighting(entry)
         if isinstance(entry, tf.Module):
             # A `tf.Module` host searches `vars()`, which cannot look again.
-            vars(self)["_module"] = entry
+            self.__dict__["_module"] = entry
 
     def _look_again(self) -> None:
         """Modules create their variables lazily, and tell nobody."""
-        sighting = vars(self).get("_sighting")
+        sighting = self.__dict__.get("_sighting")
         if sighting is None or sighting.in_progress:
             return
         sighting.in_progress = True
@@ -69,7 +69,11 @@ class Escort(Holder):
         self._enlist(name, member)
         # Keras 2 also saves metrics by position, unless it has met them by name.
         if keras_saves(member) or GENERATION == 2:
-            vars(self)[name] = member
+            self.__dict__[name] = member
+
+    def _contents(self) -> list[str]:
+        self._look_again()
+        return ["", *("/".join(path) for path in self._sighting.members if path)]
 
     def _own_state(self) -> own_variables.State:
         self._look_again()

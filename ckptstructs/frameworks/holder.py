@@ -26,11 +26,29 @@ class Holder(BaseLayer):
         """The variables and tables that no sublayer will save, by path."""
         raise NotImplementedError
 
+    def _contents(self) -> list[str]:
+        """The keys, or paths, of all that is held."""
+        raise NotImplementedError
+
     def save_own_variables(self, store: Any) -> None:
-        own_variables.save(self._own_state(), store)
+        own_variables.save(self._own_state(), self._contents(), store)
 
     def load_own_variables(self, store: Any) -> None:
-        own_variables.load(self._own_state(), store)
+        # After a failure Keras tries again by another path, and keeps the last outcome.
+        earlier = self.__dict__.pop("_load_failure", None)
+        if not own_variables.has_contents(store):
+            if self._contents():
+                raise ValueError(
+                    earlier
+                    or "This container is not in the file, or its entries do not fit "
+                    "the file's. Call the model first, so that they are all built."
+                )
+            return
+        try:
+            own_variables.load(self._own_state(), self._contents(), store)
+        except ValueError as error:
+            self.__dict__["_load_failure"] = str(error)
+            raise
 
     @property
     def built(self) -> bool:

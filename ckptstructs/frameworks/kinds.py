@@ -55,7 +55,7 @@ class _Identity(NamedTuple):
 
 
 # Classes are known by name, so that neither Keras has to be imported to spot it.
-_KERAS_PACKAGES = ("keras.", "tf_keras.", "tensorflow.python.keras.")
+KERAS_PACKAGES = ("keras.", "tf_keras.", "tensorflow.python.keras.")
 _KERAS_CLASSES = {
     "layers.layer.Layer": _Identity(Kind.LAYER, 3),
     "metrics.metric.Metric": _Identity(Kind.METRIC, 3),
@@ -86,7 +86,7 @@ def _identify(value: Any) -> _Identity:
         (
             identity
             for base in type(value).__mro__
-            if base.__module__.startswith(_KERAS_PACKAGES)
+            if base.__module__.startswith(KERAS_PACKAGES)
             for suffix, identity in _KERAS_CLASSES.items()
             if f"{base.__module__}.{base.__name__}".endswith(suffix)
         ),

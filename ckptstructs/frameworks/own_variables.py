@@ -1,11 +1,13 @@
 """Stores variables and tables by name in the group that Keras gives a layer."""
 
+import json
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from ckptstructs import errors
 from ckptstructs.frameworks import trackables
 from ckptstructs.frameworks.entry_names import entry_name
 from ckptstructs.frameworks.kinds import Kind, kind_of
@@ -13,7 +15,16 @@ from ckptstructs.frameworks.kinds import Kind, kind_of
 State = dict[tuple[str, ...], Any]
 
 
-def save(state: State, store: Any) -> None:
+# A JSON list of all keys. It shows that a group is ours, and what Keras would pass over.
+_CONTENTS = "contents"
+
+
+def has_contents(store: Any) -> bool:
+    return _CONTENTS in set(store.keys())
+
+
+def save(state: State, contents: list[str], store: Any) -> None:
+    store[_CONTENTS] = np.frombuffer(json.dumps(sorted(contents)).encode(), "uint8")
     for path, tensor in _tensors(state):
         if _needs_encoding(tensor):
             encoded = tf.io.serialize_tensor(tensor.numpy()).numpy()
@@ -22,9 +33,9 @@ def save(state: State, store: Any) -> None:
             store[entry_name(*path)] = np.asarray(tensor.numpy())
 
 
-def load(state: State, store: Any) -> None:
+def load(state: State, contents: list[str], store: Any) -> None:
     """Loads all that fits before it raises, which is what `skip_mismatch` expects."""
-    unused = set(store.keys())
+    unused = set(store.keys()) - {_CONTENTS}
     problems = []
 
     def read(path: tuple[str, ...], like: Any) -> Any:
@@ -43,8 +54,8 @@ def load(state: State, store: Any) -> None:
                 holder.assign(read(path, holder))
             else:
                 tensors = _table_tensors(path, holder).items()
-                saved = {name: read((*path, name), like) for name, like in tensors}
-                trackables.restore_table(holder, saved)
+                contained = {name: read((*path, name), like) for name, like in tensors}
+                trackables.restore_table(holder, contained)
         except ValueError as error:
             problems.append(f"cannot load {'/'.join(path)!r}: {error}")
     if unused:
@@ -54,6 +65,12 @@ def load(state: State, store: Any) -> None:
         )
     if problems:
         raise ValueError("; ".join(problems))
+    saved = json.loads(np.asarray(store[_CONTENTS]).tobytes())
+    if extra := sorted(set(saved) - set(contents)):
+        errors.warn(
+            f"The file has entries that this container lacks, and they were not loaded: "
+            f"{errors.shortened([repr(key) for key in extra])}."
+        )
 
 
 def _tensors(state: State) -> Iterator[tuple[tuple[str, ...], Any]]:

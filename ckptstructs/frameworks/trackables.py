@@ -12,9 +12,10 @@ AutoTrackable: Any = tf.__internal__.tracking.AutoTrackable
 _Class = TypeVar("_Class", bound=type)
 
 
-def dependencies(trackable: Any) -> dict[str, Any]:
-    """What `tf.train.Checkpoint` would follow from `trackable`, by edge name."""
-    return dict(trackable._trackable_children())
+def dependencies(trackable: Any, *, plain: bool) -> dict[str, Any]:
+    """What `tf.train.Checkpoint` would follow, or with `plain` just what is tracked."""
+    cls = Trackable if plain else type(trackable)
+    return dict(cls._trackable_children(trackable))
 
 
 def edge_name(key: str) -> str:

@@ -97,6 +97,9 @@ def attribute_named_layers(net):
             super().__init__()
             self._layers = List([dense(), dense()])
 
+        def __dir__(self):
+            return [name for name in super().__dir__() if name != "parts"]
+
         def call(self, x):
             return forward(self._layers, x)
 

@@ -5,8 +5,9 @@ import copy
 import pytest
 import tensorflow as tf
 
-from ckptstructs import List, Mapping
+from ckptstructs import CheckpointWarning, List, Mapping
 from tests.support import (
+    Gain,
     Net,
     Variable,
     Wrapper,
@@ -45,14 +46,14 @@ def test_tables_generators_and_unusual_variables(tmp_path):
     def new(word, number):
         table = tf.lookup.experimental.MutableHashTable(tf.string, tf.int64, -1)
         table.insert([word], tf.constant([number], tf.int64))
-        net = built(Net(dense()))
+        net = Net(dense())
         net.extras = Mapping(
             table=table,
             random=tf.random.Generator.from_seed(number),
             text=tf.Variable([word, "\0"], trainable=False),
             half=tf.Variable(tf.constant([number], tf.bfloat16)),
         )
-        return net
+        return built(net)
 
     source, target = new("é", 7), new("other", 9)
     reload(source, target, tmp_path)
@@ -104,3 +105,21 @@ def test_a_frozen_container_is_duplicated_frozen(duplicate):
     assert not target.trainable_weights
     target.trainable = True
     assert len(target.trainable_weights) == 1
+
+
+def test_a_layer_in_the_file_with_no_entry_is_reported(tmp_path):
+    source, target = (
+        built(Net(Mapping({k: dense() for k in ks}))) for ks in ("ab", "a")
+    )
+
+    with pytest.warns(CheckpointWarning, match="were not loaded: 'b'"):
+        reload(source, target, tmp_path)
+
+
+@pytest.mark.parametrize("make", [dense, pytest.param(Gain, marks=needs_tensorflow)])
+def test_an_unbuilt_entry_is_not_passed_over(make, tmp_path):
+    source, target = built(Net(List([dense(), make()]))), built(Net(List([dense()])))
+    target.parts.append(make())
+
+    with pytest.raises(ValueError, match=r"[Cc]all the model|expected 0 variables"):
+        reload(source, target, tmp_path)

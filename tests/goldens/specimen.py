@@ -1,7 +1,8 @@
 """The model in the golden files, whose values follow from their paths.
 
 Released files are never rewritten. To add files for a new version of a format, name
-them in `FILES` and run `python -m tests.goldens.specimen` on each Keras.
+them in `FILES` and run `python -m tests.goldens.specimen` on the oldest Keras 3 and on
+Keras 2.15.
 """
 
 import pathlib
@@ -10,7 +11,7 @@ import zlib
 import numpy as np
 import tensorflow as tf
 
-from ckptstructs import List, Mapping, UniqueNameTracker
+from ckptstructs import List, Mapping, UniqueNameTracker, save_weights
 from tests.support import (
     KERAS_3,
     Gain,
@@ -41,6 +42,44 @@ def new():
     return randomised(Net(parts))
 
 
+def new_run():
+    """Adds what only our own format holds. It has no TensorFlow-only part."""
+    stack = keras.Sequential(
+        [keras.Input((3,)), dense(), keras.layers.Dropout(0.5), dense(name="top")]
+    )
+    model = randomised(Net(Mapping({"A/é": stack, "plain": List([Variable(ones())])})))
+    model.compile("adam", "mse")
+    return {"model": model, "words": keras.layers.StringLookup()}
+
+
+def slots(run):
+    """The optimizer's slots, under the paths of their variables."""
+    optimizer, held = run["model"].optimizer, variables(run["model"])
+    position = {id(v): n for n, v in enumerate(run["model"].trainable_variables)}
+    return {
+        name: {
+            str(path): getattr(optimizer, name)[position[id(v)]]
+            for path, v in held.items()
+        }
+        for name in ("_momentums", "_velocities")
+    }
+
+
+def numbered(model):
+    for path, value in expected(model).items():
+        variables(model)[path].assign(value)
+    return model
+
+
+def write_run(path):
+    run = new_run()
+    run["words"].set_vocabulary(["é", "b"])
+    run["model"].optimizer.build(run["model"].trainable_variables)
+    run["model"].optimizer.iterations.assign(7)
+    numbered([run["model"], slots(run)])
+    save_weights(run, path)
+
+
 def expected(model):
     """Counts upward from a number that the variable's first path fixes."""
     starts, found = {}, {}
@@ -52,16 +91,14 @@ def expected(model):
 
 
 FILES = {
-    "v1.weights.h5": lambda model, path: model.save_weights(path),
-    "v1.keras": lambda model, path: model.save(path),
-    "v1-stock": lambda model, path: tf.train.Checkpoint(model=model).write(path),
+    "v1.weights.h5": lambda path: numbered(new()).save_weights(path),
+    "v1.keras": lambda path: numbered(new()).save(path),
+    "v1-stock": lambda path: tf.train.Checkpoint(model=numbered(new())).write(path),
+    "v1-own": write_run,
 }
 
 if __name__ == "__main__":
     OWN_FOLDER.mkdir(exist_ok=True)
-    golden = new()
-    for at, value in expected(golden).items():
-        variables(golden)[at].assign(value)
     for name, write in FILES.items():
         if not any(OWN_FOLDER.glob(f"{name}*")):
-            write(golden, str(OWN_FOLDER / name))
+            write(str(OWN_FOLDER / name))

@@ -5,12 +5,21 @@ import tensorflow as tf
 
 import ckptstructs
 from ckptstructs.containers.base import Container
-from tests.goldens.specimen import OWN_FOLDER, expected, new
+from tests.goldens.specimen import (
+    FOLDER,
+    OWN_FOLDER,
+    expected,
+    new,
+    new_run,
+    slots,
+    write_run,
+)
 from tests.support import assert_same, keras, needs_tensorflow
 
-pytestmark = [pytest.mark.stack, needs_tensorflow]
+pytestmark = pytest.mark.stack
 
 
+@needs_tensorflow
 def test_weights_file():
     model = new()
     model.load_weights(str(OWN_FOLDER / "v1.weights.h5"))
@@ -18,6 +27,7 @@ def test_weights_file():
     assert_same(expected(model), model)
 
 
+@needs_tensorflow
 def test_keras_file():
     model = keras.models.load_model(OWN_FOLDER / "v1.keras")
 
@@ -25,6 +35,7 @@ def test_keras_file():
     assert model.parts["tower"][1] is model.parts["A/é"]
 
 
+@needs_tensorflow
 def test_stock_checkpoint():
     model = new()
     tf.train.Checkpoint(model=model).read(
@@ -34,9 +45,37 @@ def test_stock_checkpoint():
     assert_same(expected(model), model)
 
 
+@needs_tensorflow
 def test_every_public_container_is_in_the_goldens():
     public = [getattr(ckptstructs, name) for name in ckptstructs.__all__]
     containers = {c for c in public if isinstance(c, type) and issubclass(c, Container)}
     parts = new().parts
 
     assert containers <= {type(parts), *map(type, parts.values())}
+
+
+def assert_is_the_golden_run(path):
+    run = new_run()
+    ckptstructs.load_weights(run, path)
+
+    state = [run["model"], slots(run)]
+    assert_same(expected(state), state)
+    assert run["model"].optimizer.iterations.numpy() == 7
+    assert run["words"].get_vocabulary()[1:] == ["é", "b"]
+
+
+@pytest.mark.parametrize("written_on", ["keras2", "keras3"])
+def test_our_own_checkpoint_from_either_keras(written_on):
+    assert_is_the_golden_run(FOLDER / written_on / "v1-own")
+
+
+def test_every_stack_writes_the_same_tensors_as_the_goldens(tmp_path):
+    """With the test above, this shows that each stack reads every other's files."""
+
+    def layout(path):
+        return {key: shape for key, shape in tf.train.list_variables(str(path))}
+
+    write_run(tmp_path / "run")
+
+    assert layout(tmp_path / "run") == layout(OWN_FOLDER / "v1-own")
+    assert_is_the_golden_run(tmp_path / "run")

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from ckptstructs.frameworks import trackables
+from ckptstructs.frameworks import trackables, variables
 from ckptstructs.frameworks.active import keras
 from ckptstructs.frameworks.kinds import LAYERS, Kind, kind_of
 
@@ -16,7 +16,7 @@ _serialization = importlib.import_module(
 )
 
 
-class BaseLayer(keras.layers.Layer):  # type: ignore[misc, name-defined]
+class BaseLayer(keras.layers.Layer):  # type: ignore[misc]
     """Fills Keras's tracking lists directly, because its `setattr` is O(n)."""
 
     TRACKING_LISTS = (
@@ -51,7 +51,7 @@ class BaseLayer(keras.layers.Layer):  # type: ignore[misc, name-defined]
             self._freeze(member)
 
     def _delist(self, name: str, member: Any) -> None:
-        vars(self).pop(name, None)
+        self.__dict__.pop(name, None)
         self._enlisted.discard(id(member))
         for list_name in self.TRACKING_LISTS:
             listed = getattr(self, list_name)
@@ -63,22 +63,19 @@ class BaseLayer(keras.layers.Layer):  # type: ignore[misc, name-defined]
 
     @property
     def _trainable(self) -> Any:
-        return vars(self)["_trainable"]
+        return self.__dict__["_trainable"]
 
     @_trainable.setter
     def _trainable(self, trainable: Any) -> None:
-        # A host sets this flag directly. Variables that were created while their layer
-        # was frozen are listed as trainable once it thaws, but no tape would watch them.
-        if trainable and not vars(self).get("_trainable", True):
+        # A host sets this flag directly, and not through `trainable`.
+        if trainable and not self.__dict__.get("_trainable", True):
             for layer in self._flatten_layers():
                 for weight in layer._trainable_weights:
-                    uncast = getattr(weight, "_variable", weight)
-                    for replica in getattr(uncast, "_values", [uncast]):
-                        replica._trainable = True
-        vars(self)["_trainable"] = trainable
+                    variables.let_tapes_watch(weight)
+        self.__dict__["_trainable"] = trainable
 
     def _trains_when_thawed(self, variable: Any) -> bool:
-        return bool(variable.trainable)
+        return bool(getattr(variable, "trainable", False))
 
     def _sublayers(self) -> list[Any]:
         return list(self._self_tracked_trackables)
@@ -108,11 +105,11 @@ class BaseLayer(keras.layers.Layer):  # type: ignore[misc, name-defined]
     def _updates(self) -> Any:
         # In graph mode, updates are gathered only to make a training op.
         self._note_use(training=not tf.executing_eagerly())
-        return vars(self)["_updates"]
+        return self.__dict__["_updates"]
 
     @_updates.setter
     def _updates(self, updates: Any) -> None:
-        vars(self)["_updates"] = updates
+        self.__dict__["_updates"] = updates
 
     @property
     def updates(self) -> list[Any]:

@@ -31,7 +31,7 @@ _OWN_LISTS = frozenset(
 )
 
 
-def of(owner: Any) -> list[tuple[str, Any]]:
+def of(owner: Any, without: frozenset[str]) -> list[tuple[str, Any]]:
     """The attributes of a layer, metric, optimizer or seed generator, by edge name."""
     attributes = vars(owner)
     named = {
@@ -39,6 +39,7 @@ def of(owner: Any) -> list[tuple[str, Any]]:
         for name, value in attributes.items()
         if type(value) not in STATELESS_TYPES
         and name not in _BOOKKEEPING
+        and name not in without
         and not (name in _OWN_LISTS and type(value) is list)
     }
     return [(_public_name(owner, name, value), value) for name, value in named.items()]

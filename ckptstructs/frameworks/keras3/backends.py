@@ -45,7 +45,7 @@ class OnTorch(Stateless):
 
     def _track_variables(self) -> None:
         # Keras's version lists the variables once, by paths that may collide.
-        vars(self)["_torch_params"] = {}
+        self.__dict__["_torch_params"] = {}
 
     def train(self, mode: bool = True) -> Any:
         self._note_use(training=mode)
@@ -78,7 +78,7 @@ class OnTensorFlow(Stateless, tf.Module):  # type: ignore[misc]
     def __init__(self, name: str | None) -> None:
         super().__init__(name)
         trackables.forget_dependencies(self)
-        vars(self)["_raw_variables"] = _RawVariables(self)
+        self.__dict__["_raw_variables"] = _RawVariables(self)
 
     def _show_to_tensorflow(self, key: str, entry: Any) -> None:
         if key in self._deferred_dependencies:

@@ -7,6 +7,7 @@ import keras
 from keras.src.backend.common import global_state
 from keras.src.saving.serialization_lib import ObjectSharingScope
 
+from ckptstructs.frameworks import variables
 from ckptstructs.frameworks.active import BACKEND
 from ckptstructs.frameworks.keras3 import backends, model_metrics, proxies
 from ckptstructs.frameworks.kinds import LAYERS, Kind, kind_of
@@ -38,7 +39,7 @@ class BaseLayer(_Backend):
     def __init__(self, name: str | None = None) -> None:
         super().__init__(name)
         # The name of the list that each member is in, by id.
-        vars(self)["_enlisted"] = {}
+        self.__dict__["_enlisted"] = {}
 
     def _enlist(self, name: str, member: Any) -> None:
         kind = kind_of(member)
@@ -57,7 +58,7 @@ class BaseLayer(_Backend):
             self._freeze(member)
 
     def _delist(self, name: str, member: Any) -> None:
-        vars(self).pop(name, None)
+        self.__dict__.pop(name, None)
         if list_name := self._enlisted.pop(id(member), None):
             listed = getattr(self, list_name)
             listed[:] = [m for m in listed if proxies.original(m) is not member]
@@ -79,6 +80,18 @@ class BaseLayer(_Backend):
 
     def _is_framework_attribute(self, name: str) -> bool:
         return name == "_torch_params"
+
+    @property
+    def trainable(self) -> bool:
+        """Whether the entries train. Setting it reaches every one of them."""
+        return bool(self._trainable)
+
+    @trainable.setter
+    def trainable(self, value: bool) -> None:
+        keras.Layer.trainable.fset(self, value)
+        for layer in self._flatten_layers() if value else ():
+            for variable in layer._trainable_variables:
+                variables.let_tapes_watch(variable)
 
     @property
     def weights(self) -> list[Any]:

@@ -22,7 +22,7 @@ class Proxy(keras.Variable):  # type: ignore[misc]
         self._value = raw
         # Raw variables are mostly all called "Variable", and paths must be unique.
         self._path = path
-        self.constraint = raw.constraint
+        self._constraint = raw.constraint
 
     # Keras would allocate storage in one of these, now or after a symbolic build.
 

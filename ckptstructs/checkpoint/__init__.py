@@ -1,0 +1,1 @@
+"""From objects to an object graph to files, and back."""

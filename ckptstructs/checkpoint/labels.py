@@ -1,0 +1,45 @@
+"""What a layer's name says about which layer it is."""
+
+import re
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from ckptstructs.frameworks import layers
+
+_NUMBERED = re.compile(r"(.*?)(?:_(\d+))?", re.DOTALL)
+
+
+class Label(NamedTuple):
+    name: str | None
+    # Whether the user certainly chose the name.
+    chosen: bool = False
+    # For a name that Keras made up, `dense_7`: its family, `dense`, and its number.
+    family: str | None = None
+    number: int = 0
+    # Further names that it may have had. Old files only hint at a layer's name.
+    aliases: frozenset[str] = frozenset()
+
+
+def family_of(name: str) -> str:
+    """What a class name and its snake_case form have in common."""
+    family = name.replace("_", "").lower()
+    return "model" if family == "functional" else family
+
+
+def of_name(name: str, families: Collection[str] | None) -> Label:
+    """Reads `name` as made up if its stem is in `families`, or if that is None."""
+    match = _NUMBERED.fullmatch(name)
+    assert match
+    family = family_of(match[1])
+    if families is None or family in families:
+        return Label(name, False, family, int(match[2] or 0))
+    return Label(name, True)
+
+
+def of_layer(layer: Any) -> Label:
+    return of_name(layer.name, (family_of(type(layer).__name__),))
+
+
+def known_families(live_objects: Collection[Any]) -> set[str]:
+    names = {*layers.built_in_names(), *(type(o).__name__ for o in live_objects)}
+    return set(map(family_of, names))

@@ -1,0 +1,127 @@
+"""Reads tensors from a checkpoint's files, and names any damage."""
+
+import contextlib
+import math
+import os
+import re
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from ckptstructs.checkpoint import location, locks, paths, shards
+from ckptstructs.errors import CorruptCheckpointError
+
+# TensorFlow quotes damaged bytes in its messages, which then fail to decode.
+_FAILURES = (tf.errors.OpError, RuntimeError, IndexError, UnicodeDecodeError)
+
+
+class Reader:
+    """One version of a checkpoint. Opening it reads the index alone."""
+
+    def __init__(self, prefix: Path, alias: Path) -> None:
+        """`alias` is a prefix for the same files that TensorFlow can open."""
+        self.prefix = prefix
+        self._alias = str(alias)
+        try:
+            self._index = tf.train.load_checkpoint(self._alias)
+            self.shapes: dict[str, list[int]] = self._index.get_variable_to_shape_map()
+            self.dtypes: dict[str, Any] = self._index.get_variable_to_dtype_map()
+            if not self.shapes:
+                raise RuntimeError("it lists no tensors")
+        except _FAILURES as error:
+            location.refuse_other_format(location.index_of(prefix))
+            raise self.damaged(f"{prefix.name}.index cannot be read", error) from None
+
+    def size(self, key: str) -> int:
+        """The tensor's size in bytes. A string counts for one."""
+        dtype = self.dtypes[key]
+        width = 1 if dtype in (tf.string, tf.variant) else dtype.size
+        return int(math.prod(self.shapes[key]) * width)
+
+    def read(self, keys: Sequence[str]) -> dict[str, Any]:
+        """Reads tensors, each against its checksum."""
+        if not keys:
+            return {}
+        sizes = [self.size(key) for key in keys]
+        self._refuse_impossible_sizes(keys, sizes)
+        groups = [[keys[index] for index in group] for group in shards.balanced(sizes)]
+        try:
+            parts = shards.run(self._restore, groups)
+        except _FAILURES as error:
+            for files in location.data_files(self.prefix).values():
+                for file in files:
+                    location.refuse_other_format(file)
+            if len(keys) == 1:
+                raise self.damaged(f"{_shown(keys[0])} cannot be read", error) from None
+            # The op's message names a file at best, so find the tensor.
+            for key in keys:
+                self.read([key])
+            raise self.damaged("its tensors cannot be read", error) from None
+        return {key: tensor for part in parts for key, tensor in part}
+
+    def read_text(self, key: str) -> bytes:
+        """A scalar string, without the cost of opening the index again."""
+        try:
+            return bytes(self._index.get_tensor(key))
+        except _FAILURES:
+            return bytes(self.read([key])[key].numpy())
+
+    def _restore(self, keys: list[str]) -> list[tuple[str, Any]]:
+        tensors = tf.raw_ops.RestoreV2(
+            prefix=self._alias,
+            tensor_names=keys,
+            shape_and_slices=[""] * len(keys),
+            dtypes=[self.dtypes[key] for key in keys],
+        )
+        return list(zip(keys, tensors, strict=True))
+
+    def _refuse_impossible_sizes(self, keys: Sequence[str], sizes: list[int]) -> None:
+        """TensorFlow allocates what the index declares before it looks at the data."""
+        largest = max(sizes)
+        if largest > 1 << 26:
+            shard_sets = location.data_files(self.prefix).values()
+            if largest > sum(file.stat().st_size for s in shard_sets for file in s):
+                key = _shown(keys[sizes.index(largest)])
+                raise self.damaged(f"{key} is larger than all its data files together")
+
+    def damaged(self, what: str, error: Exception | None = None) -> Exception:
+        detail = ""
+        if error is not None and not isinstance(error, UnicodeDecodeError):
+            message = getattr(error, "message", str(error))
+            message = re.sub(
+                r"\{\{.*?\}\}|\[Op:.*|\[\[.*", "", message, flags=re.DOTALL
+            )
+            message = message.replace(self._alias, str(self.prefix)).strip()
+            detail = f" ({paths.printable(message)})"
+        return CorruptCheckpointError(f"{self.prefix} is damaged: {what}{detail}.")
+
+
+def _shown(key: str) -> str:
+    return paths.printable(key.removesuffix("/.ATTRIBUTES/VARIABLE_VALUE"))
+
+
+@contextlib.contextmanager
+def linked(prefix: Path, files: Sequence[Path]) -> Iterator[Path]:
+    """Offers just `files`, under a plain prefix in a temporary folder."""
+    with tempfile.TemporaryDirectory() as folder:
+        alias = Path(folder, "checkpoint")
+        for file in files:
+            os.symlink(file.absolute(), f"{alias}{file.name.removeprefix(prefix.name)}")
+        yield alias
+
+
+@contextlib.contextmanager
+def opened(path: location.PathLike) -> Iterator[Reader]:
+    """Opens a checkpoint, and holds off any writer that would replace it meanwhile."""
+    prefix = location.prefix_to_read(path)
+    index, alias = location.index_of(prefix), prefix.absolute()
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(locks.locked(index, os.O_RDONLY))
+        # TensorFlow takes the prefix for a glob, and a folder for its newest checkpoint.
+        if re.search(r"[*?\[\\\udc80-\udcff]", str(alias)) or alias.is_dir():
+            data = [f for files in location.data_files(prefix).values() for f in files]
+            alias = stack.enter_context(linked(prefix, [index, *data]))
+        yield Reader(prefix, alias)

@@ -1,0 +1,168 @@
+"""Reads and writes many variables at once, on any backend, eagerly or in a session."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.eager import context, execute
+from tensorflow.python.ops import gen_resource_variable_ops
+from tensorflow.python.ops.resource_variable_ops import ResourceVariable
+
+from ckptstructs.frameworks.active import GENERATION
+
+Shape = tuple[int | None, ...] | None
+
+# File I/O is done by eager ops even where the variables live in a graph.
+eagerly = context.eager_mode
+_as_dtype = functools.cache(tf.as_dtype)
+
+
+def storage(variable: Any) -> Any:
+    """The `tf.Variable` that holds the value, or None on JAX and torch."""
+    if not isinstance(variable, tf.Variable):
+        variable = variable._value
+        return variable if isinstance(variable, tf.Variable) else None
+    # Under mixed precision, Keras 2 wraps each variable in one that casts.
+    return variable._variable if "_variable" in variable.__dict__ else variable
+
+
+def identity(variable: Any) -> Any:
+    """Equal for all objects that share one storage. Keras 2's optimizers key on it."""
+    raw = storage(variable)
+    return id(variable) if raw is None else raw._unique_id
+
+
+def shape_of(variable: Any) -> Shape:
+    if not isinstance(variable, tf.Variable):
+        return tuple(variable._shape)
+    return None if variable.shape.rank is None else tuple(variable.shape)
+
+
+def dtype_of(variable: Any) -> Any:
+    if isinstance(variable, tf.Variable):
+        return storage(variable).dtype.base_dtype
+    return _as_dtype(variable._dtype)
+
+
+def short_name(variable: Any) -> str:
+    return str(variable.name).split("/")[-1].split(":")[0]
+
+
+def in_graph(variable: Any) -> bool:
+    return bool(getattr(storage(variable), "_in_graph_mode", False))
+
+
+def default_session() -> Any:
+    if GENERATION == 2 and not tf.executing_eagerly():
+        # This is the default session if there is one, with Keras's variables ready.
+        return tf.compat.v1.keras.backend.get_session()
+    return tf.compat.v1.get_default_session()
+
+
+def as_array(tensor: Any) -> Any:
+    """A NumPy view of `tensor`, where `.numpy()` would copy."""
+    value = tensor._numpy() if tf.is_tensor(tensor) else tensor
+    return np.asarray(value, object if isinstance(value, bytes) else None)
+
+
+def read(variables: Sequence[Any], session: Any) -> list[Any]:
+    """The values, as tensors that share the variables' memory where TensorFlow can."""
+    stored = [storage(variable) for variable in variables]
+    if session is not None:
+        return [as_array(value) for value in session.run(stored)]
+    values: list[Any] = [None] * len(stored)
+    by_device: dict[str, list[int]] = {}
+    for index, raw in enumerate(stored):
+        if type(raw) is ResourceVariable:
+            by_device.setdefault(raw._handle.device, []).append(index)
+        elif raw is None:
+            dtype = dtype_of(variables[index]).as_numpy_dtype
+            values[index] = np.asarray(variables[index].numpy(), dtype)
+        elif _is_combined_on_read(raw):
+            values[index] = raw.read_value()
+        else:
+            values[index] = _replicas(raw)[0].read_value()
+    for indices in by_device.values():
+        plain = [stored[index] for index in indices]
+        for index, value in zip(indices, _read_in_one_op(plain), strict=True):
+            values[index] = value
+    return values
+
+
+def _read_in_one_op(raws: list[Any]) -> Any:
+    dtypes = [raw._dtype.as_datatype_enum for raw in raws]
+    return execute.execute(
+        b"_ReadVariablesOp",
+        len(raws),
+        [raw._handle for raw in raws],
+        ("N", len(raws), "dtypes", dtypes),
+        context.context(),
+    )
+
+
+def _replicas(raw: Any) -> Sequence[Any]:
+    return getattr(raw, "_values", None) or [raw]
+
+
+def let_tapes_watch(variable: Any) -> None:
+    """No tape watches a variable that was created frozen, even after it has thawed."""
+    raw = storage(variable)
+    for replica in () if raw is None else _replicas(raw):
+        replica._trainable = True
+
+
+def _is_combined_on_read(raw: Any) -> bool:
+    return bool(
+        raw.synchronization == tf.VariableSynchronization.ON_READ
+        and raw.aggregation != tf.VariableAggregation.NONE
+    )
+
+
+def replace(pending: list[tuple[Any, Any]], undo: list[tuple[Any, Any]]) -> None:
+    """Assigns and drains `pending`. To revert, pass what it adds to `undo` back in.
+
+    On TensorFlow the old and new values change places without a copy.
+    """
+    stored = [storage(variable) for variable, _ in pending]
+    # Each replica is kept apart: reading them as one would be a collective.
+    parts = [part for raw in stored if raw is not None for part in _replicas(raw)]
+    undo.extend(zip(parts, read(parts, None), strict=True))
+    while pending:
+        (variable, value), raw = pending.pop(), stored.pop()
+        if type(raw) is ResourceVariable:
+            gen_resource_variable_ops.assign_variable_op(raw._handle, value)
+        elif raw is not None:
+            raw.assign(value)
+        else:
+            undo.append((variable, variable.numpy()))
+            variable.assign(as_array(value))
+
+
+def replace_in_session(pending: list[tuple[Any, Any]], session: Any) -> None:
+    """Feeds each variable's own initializer, so that the graph does not grow."""
+    for batch in _without_shared_feeds(pending):
+        feeds = {op.inputs[1]: as_array(value) for op, value in batch}
+        session.run([op for op, _ in batch], feeds)
+
+
+def _without_shared_feeds(pending: list[tuple[Any, Any]]) -> Iterator[list[Any]]:
+    """Variables that were made from one tensor cannot be fed in one run."""
+    batch: dict[str, Any] = {}
+    for variable, value in pending:
+        op = storage(variable).initializer
+        if op.inputs[1].name in batch:
+            yield list(batch.values())
+            batch = {}
+        batch[op.inputs[1].name] = (op, value)
+    yield list(batch.values())
+
+
+def tensor_shape(tensor: Any) -> tuple[int, ...]:
+    """Ten times as fast as `tensor.shape`, which counts with thousands of them."""
+    return tuple(
+        tensor.shape
+        if isinstance(tensor, np.ndarray | np.generic)
+        else tensor._shape_tuple()
+    )
