@@ -18,9 +18,12 @@ from ckptstructs.frameworks.checkpointable import (
     NoDependency,
     list_objects,
 )
+from ckptstructs.training.callback import TrainingCheckpoint
+from ckptstructs.training.manager import CheckpointManager
 
 __all__ = [
     "CheckpointError",
+    "CheckpointManager",
     "CheckpointWarning",
     "Checkpointable",
     "CheckpointableObjectGraph",
@@ -30,6 +33,7 @@ __all__ = [
     "Mapping",
     "MismatchError",
     "NoDependency",
+    "TrainingCheckpoint",
     "UniqueNameTracker",
     "list_objects",
     "load_weights",

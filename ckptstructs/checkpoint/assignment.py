@@ -65,7 +65,7 @@ def warn_of_differences(verdict: Verdict, values: Values) -> None:
         if ours.state:
             continue
         value, dtype = values[theirs.keys[""]], variables.dtype_of(ours.value)
-        if value.dtype != dtype:
+        if value.dtype is not dtype:
             array = variables.as_array(value)
             cast = _cast(array, dtype.as_numpy_dtype)
             wrapped = (
@@ -96,7 +96,7 @@ def assign(verdict: Verdict, values: Values, session: Any) -> None:
             others.append((ours.state, _arrays(theirs, values)))
             continue
         value, dtype = values[theirs.keys[""]], variables.dtype_of(ours.value)
-        if value.dtype != dtype:
+        if value.dtype is not dtype:
             value = _cast(variables.as_array(value), dtype.as_numpy_dtype)
         pending.append((ours.value, value))
     values.clear()  # So that each is freed as soon as a backend has copied it.

@@ -7,7 +7,6 @@ its index over the old index is the commit.
 
 import contextlib
 import errno
-import math
 import os
 import shutil
 from pathlib import Path
@@ -25,7 +24,7 @@ def write(
 ) -> None:
     """Saves `tensors`, and the small `texts` that describe them, under their keys."""
     make_folder(prefix.parent, fsync=fsync)
-    lock_file, staging = scratch_of(prefix)
+    lock_file, staging = _scratch_of(prefix)
     with locks.sole_writer(lock_file):
         shutil.rmtree(staging, ignore_errors=True)
         old_count = _clear_stale_data(prefix)
@@ -56,7 +55,7 @@ def write(
 
 def remove(prefix: Path) -> None:
     """Deletes a checkpoint, index first, and anything that a crashed save left."""
-    lock_file, staging = scratch_of(prefix)
+    lock_file, staging = _scratch_of(prefix)
     with locks.sole_writer(lock_file):
         with _no_readers(location.index_of(prefix)):
             location.index_of(prefix).unlink(missing_ok=True)
@@ -64,7 +63,16 @@ def remove(prefix: Path) -> None:
         shutil.rmtree(staging, ignore_errors=True)
 
 
-def scratch_of(prefix: Path) -> tuple[Path, Path]:
+def tidy(prefix: Path) -> None:
+    """Clears what a crashed save left beside a checkpoint, if it left anything."""
+    lock_file, staging = _scratch_of(prefix)
+    if lock_file.exists():
+        with locks.sole_writer(lock_file):
+            shutil.rmtree(staging, ignore_errors=True)
+            _clear_stale_data(prefix)
+
+
+def _scratch_of(prefix: Path) -> tuple[Path, Path]:
     """The lock file and the staging folder of a save in progress."""
     hidden = f".{prefix.name}.ckptstructs"
     return prefix.with_name(f"{hidden}-lock"), prefix.with_name(f"{hidden}-staging")
@@ -129,7 +137,9 @@ def _stage(
     fsync: bool,
 ) -> None:
     items = list(tensors.items())
-    groups = shards.balanced([_size(tensor) for tensor in tensors.values()])
+    groups = shards.balanced(
+        [variables.rough_size(tensor) for tensor in tensors.values()]
+    )
     parts = [dict(items[index] for index in group) for group in groups]
     if len(parts) == old_count:
         parts.append({})
@@ -167,8 +177,3 @@ def _stage(
         ) from None
     if fsync:
         sync(location.index_of(staged))
-
-
-def _size(tensor: Any) -> int:
-    """Near enough to balance shards."""
-    return int(4 * math.prod(variables.tensor_shape(tensor)))

@@ -114,7 +114,7 @@ class Match:
         left_over = False
         for name, child in mine.items():
             other = others.get(name)
-            if other is None:
+            if other is None or other.is_tensor != child.is_tensor:
                 left_over = True
             elif not _is_fresh_optimizer(ours, name, child, other):
                 self._pair_unless_renamed(child, other)
@@ -125,14 +125,18 @@ class Match:
         self, mine: dict[str, Live], others: dict[str, Saved]
     ) -> None:
         """Keras 2 also knew a weight by its own name, and some attributes have moved."""
-        taken = {others[name] for name in mine if name in others}
+        taken = {
+            o
+            for n, o in others.items()
+            if n in mine and mine[n].is_tensor == o.is_tensor
+        }
         spare: dict[str, Saved] = {}
         for name, other in others.items():
-            if other not in taken:
+            if other not in taken and (other.is_tensor or other.children):
                 spare[name.lstrip("_")] = other
                 spare.setdefault(old_files.RENAMED.get(name, name), other)
         for name, child in mine.items():
-            if name in others or child in self.partners:
+            if others.get(name) in taken or child in self.partners:
                 continue
             names = [name.lstrip("_")]
             if child.kind is Kind.VARIABLE:

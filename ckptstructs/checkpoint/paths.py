@@ -9,7 +9,7 @@ _TOKEN = re.compile(r"\\u([0-9a-f]{4})|\\([/\\])|(.)", re.DOTALL)
 
 
 def escape(key: str) -> str:
-    return _SPECIAL.sub(_escape_character, key)
+    return key if key.isidentifier() else _SPECIAL.sub(_escape_character, key)
 
 
 def printable(text: str) -> str:

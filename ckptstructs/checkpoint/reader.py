@@ -1,6 +1,7 @@
 """Reads tensors from a checkpoint's files, and names any damage."""
 
 import contextlib
+import functools
 import math
 import os
 import re
@@ -37,9 +38,7 @@ class Reader:
 
     def size(self, key: str) -> int:
         """The tensor's size in bytes. A string counts for one."""
-        dtype = self.dtypes[key]
-        width = 1 if dtype in (tf.string, tf.variant) else dtype.size
-        return int(math.prod(self.shapes[key]) * width)
+        return math.prod(self.shapes[key]) * _width(self.dtypes[key].as_datatype_enum)
 
     def read(self, keys: Sequence[str]) -> dict[str, Any]:
         """Reads tensors, each against its checksum."""
@@ -97,6 +96,11 @@ class Reader:
             message = message.replace(self._alias, str(self.prefix)).strip()
             detail = f" ({paths.printable(message)})"
         return CorruptCheckpointError(f"{self.prefix} is damaged: {what}{detail}.")
+
+
+@functools.cache
+def _width(dtype: int) -> int:
+    return int(tf.as_dtype(dtype).size or 1)
 
 
 def _shown(key: str) -> str:

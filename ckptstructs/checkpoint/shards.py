@@ -44,9 +44,15 @@ def run(work: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Resul
     if not others:
         return [on_cpu(first)]
     with ThreadPoolExecutor(len(others)) as pool:
-        try:
-            futures = [pool.submit(on_cpu, item) for item in others]
-        except RuntimeError:
-            # No thread can start once Python is exiting, and a save must still finish.
-            return [on_cpu(item) for item in (first, *others)]
-        return [on_cpu(first), *(future.result() for future in futures)]
+        results = [_start(pool, on_cpu, item) for item in others]
+        return [on_cpu(first), *(result() for result in results)]
+
+
+def _start(
+    pool: ThreadPoolExecutor, work: Callable[[_Item], _Result], item: _Item
+) -> Callable[[], _Result]:
+    try:
+        return pool.submit(work, item).result
+    except RuntimeError:
+        # No thread can start once Python is exiting, and a save must still finish.
+        return lambda: work(item)

@@ -1,5 +1,6 @@
 """Sorts every tensor of a match into loaded, missing, unused, mismatched or ignored."""
 
+from collections.abc import Sequence
 from typing import Any, cast
 
 import tensorflow as tf
@@ -34,7 +35,9 @@ class Verdict:
         self.loads: dict[Live, list[Saved]] = {}
         partners, skipped = match.partners, match.skipped
         self.active = cast(list[Live], graph.reach(match.live.root, skipped))
-        in_play = {*self.active, *graph.reach(match.saved, skipped)}
+        self._saved_nodes = graph.reach(match.saved)
+        saved = graph.reach(match.saved, skipped) if skipped else self._saved_nodes
+        in_play = {*self.active, *saved}
 
         for ours, theirs in match.pairs:
             if ours not in in_play or theirs not in in_play:
@@ -50,9 +53,9 @@ class Verdict:
                 self.mismatched[ours] = problem
 
         self._used = {*self.loads, *(n for nodes in self.loads.values() for n in nodes)}
-        self.missing = cast(list[Live], self._unmatched(match.live.root, skipped))
+        self.missing = cast(list[Live], self._unmatched(self.active, skipped))
         excused = skipped | self._spare_optimizers() | self._idle
-        self.unused = self._unmatched(match.saved, excused)
+        self.unused = self._unmatched(saved, excused)
         self.unbuilt = self._unbuilt() if self.unused else []
         self.rivals = {
             model: pairs
@@ -60,9 +63,11 @@ class Verdict:
             if any(ours in in_play for ours, _ in pairs) and model in partners
         }
 
-    def _unmatched(self, root: Node, blocked: set[Node]) -> list[Node]:
+    def _unmatched(self, nodes: Sequence[Node], blocked: set[Node]) -> list[Node]:
         """An optional part that is on both sides must match in full."""
-        partners = self.match.partners
+        if all(node in self._used for node in nodes if node.is_tensor):
+            return []
+        root, partners = nodes[0], self.match.partners
         reached = graph.reach(
             root, blocked, lambda n, name: n.children[name] in partners
         )
@@ -73,7 +78,7 @@ class Verdict:
         partners = self.match.partners
         spare = {
             node
-            for node in graph.reach(self.match.saved)
+            for node in self._saved_nodes
             if node.slots is not None and node not in partners
         }
         if spare and any(
@@ -144,7 +149,7 @@ class Verdict:
         ]
         ignored += [
             self.file_path(node)
-            for node in graph.reach(self.match.saved)
+            for node in self._saved_nodes
             if node.is_tensor
             and node not in counted
             and node not in self.match.partners
@@ -170,11 +175,7 @@ def _tensor_problem(ours: Live, theirs: Saved, dtypes: dict[str, Any]) -> str | 
     ):
         return f"is {theirs.shape} in the file, {shape} here"
     here, there = variables.dtype_of(ours.value), dtypes[theirs.keys[""]]
-    if (
-        here is not there
-        and here != there
-        and not (_is_number(here) and _is_number(there))
-    ):
+    if here is not there and not (_is_number(here) and _is_number(there)):
         return f"is {there.name} in the file, {here.name} here"
     return None
 

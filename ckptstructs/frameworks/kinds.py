@@ -117,9 +117,9 @@ def _identity(value: Any) -> _Identity:
 
 
 def kind_of(value: Any) -> Kind:
-    return _identity(value).kind
+    return (_IDENTITIES.get(type(value)) or _identity(value)).kind
 
 
 def generation_of(value: Any) -> int | None:
     """The Keras that `value` belongs to, 2 or 3, or None if it is not of Keras."""
-    return _identity(value).generation
+    return (_IDENTITIES.get(type(value)) or _identity(value)).generation

@@ -11,6 +11,7 @@ from tensorflow.python.ops import gen_resource_variable_ops
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from ckptstructs.frameworks.active import GENERATION
+from ckptstructs.frameworks.kinds import Kind, generation_of, kind_of
 
 Shape = tuple[int | None, ...] | None
 
@@ -21,9 +22,8 @@ _as_dtype = functools.cache(tf.as_dtype)
 
 def storage(variable: Any) -> Any:
     """The `tf.Variable` that holds the value, or None on JAX and torch."""
-    if not isinstance(variable, tf.Variable):
-        variable = variable._value
-        return variable if isinstance(variable, tf.Variable) else None
+    if generation_of(variable) == 3:
+        return variable._value if kind_of(variable._value) is Kind.VARIABLE else None
     # Under mixed precision, Keras 2 wraps each variable in one that casts.
     return variable._variable if "_variable" in variable.__dict__ else variable
 
@@ -35,13 +35,13 @@ def identity(variable: Any) -> Any:
 
 
 def shape_of(variable: Any) -> Shape:
-    if not isinstance(variable, tf.Variable):
+    if generation_of(variable) == 3:
         return tuple(variable._shape)
     return None if variable.shape.rank is None else tuple(variable.shape)
 
 
 def dtype_of(variable: Any) -> Any:
-    if isinstance(variable, tf.Variable):
+    if generation_of(variable) != 3:
         return storage(variable).dtype.base_dtype
     return _as_dtype(variable._dtype)
 
@@ -103,7 +103,7 @@ def _read_in_one_op(raws: list[Any]) -> Any:
 
 
 def _replicas(raw: Any) -> Sequence[Any]:
-    return getattr(raw, "_values", None) or [raw]
+    return raw.__dict__.get("_values") or [raw]
 
 
 def let_tapes_watch(variable: Any) -> None:
@@ -159,10 +159,8 @@ def _without_shared_feeds(pending: list[tuple[Any, Any]]) -> Iterator[list[Any]]
     yield list(batch.values())
 
 
-def tensor_shape(tensor: Any) -> tuple[int, ...]:
-    """Ten times as fast as `tensor.shape`, which counts with thousands of them."""
-    return tuple(
-        tensor.shape
-        if isinstance(tensor, np.ndarray | np.generic)
-        else tensor._shape_tuple()
+def rough_size(tensor: Any) -> int:
+    """About the size in bytes, for sharing out work. `tensor.shape` is too slow."""
+    return int(
+        tensor.nbytes if isinstance(tensor, np.ndarray) else 4 * tensor._num_elements()
     )

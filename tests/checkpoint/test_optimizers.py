@@ -158,7 +158,9 @@ def test_an_optimizer_that_a_dict_root_names_is_required(path):
     net = compiled("adam")
     save_weights({"net": net}, path)
 
-    with pytest.raises(MismatchError, match="missing from the file: +extra/iterations"):
+    with pytest.raises(
+        MismatchError, match=r"missing from the file: +extra/iterations"
+    ):
         load_weights({"net": net, "extra": optimizers.Adam()}, path)
 
 

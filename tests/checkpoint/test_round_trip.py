@@ -48,7 +48,7 @@ def test_specimens(specimen, path):
     report = load_weights(target, path)
 
     assert_same(source, target)
-    assert not (report.missing or report.unused or report.mismatched or report.ignored)
+    assert [*report.missing, *report.unused, *report.mismatched, *report.ignored] == []
 
 
 @needs_keras_2
@@ -337,7 +337,7 @@ def test_state_that_cannot_be_saved_is_refused_by_path(make, reason, path):
     ],
 )
 def test_an_unbuilt_model_is_not_saved(make, path):
-    with pytest.raises(CheckpointError, match="not built. Call the model"):
+    with pytest.raises(CheckpointError, match=r"not built\. Call the model"):
         save_weights(make(), path)
 
 

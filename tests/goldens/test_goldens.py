@@ -73,7 +73,7 @@ def test_every_stack_writes_the_same_tensors_as_the_goldens(tmp_path):
     """With the test above, this shows that each stack reads every other's files."""
 
     def layout(path):
-        return {key: shape for key, shape in tf.train.list_variables(str(path))}
+        return dict(tf.train.list_variables(str(path)))
 
     write_run(tmp_path / "run")
 

@@ -1,5 +1,7 @@
 """Tells the attributes that hold a Keras 3 object's state from Keras's bookkeeping."""
 
+import itertools
+import operator
 from typing import Any
 
 from ckptstructs.frameworks.kinds import STATELESS_TYPES, Kind, kind_of
@@ -34,22 +36,23 @@ _OWN_LISTS = frozenset(
 def of(owner: Any, without: frozenset[str]) -> list[tuple[str, Any]]:
     """The attributes of a layer, metric, optimizer or seed generator, by edge name."""
     attributes = vars(owner)
-    named = {
-        name: value
-        for name, value in attributes.items()
-        if type(value) not in STATELESS_TYPES
-        and name not in _BOOKKEEPING
-        and name not in without
-        and not (name in _OWN_LISTS and type(value) is list)
-    }
-    return [(_public_name(owner, name, value), value) for name, value in named.items()]
+    # A layer has some sixty, nearly all plain data. These maps sift them at C speed.
+    are_plain = map(STATELESS_TYPES.__contains__, map(type, attributes.values()))
+    named = []
+    for name in itertools.compress(attributes, map(operator.not_, are_plain)):
+        if name in _BOOKKEEPING or name in without:
+            continue
+        value = attributes[name]
+        if name[:1] != "_":
+            named.append((name, value))
+        elif not (name in _OWN_LISTS and type(value) is list):
+            named.append((_public_name(owner, name, value), value))
+    return named
 
 
 def _public_name(owner: Any, name: str, value: Any) -> str:
     """`kernel` for the `_kernel` that stands behind a `kernel` property."""
-    behind_property = (
-        name[0] == "_"
-        and kind_of(value) is Kind.VARIABLE
-        and isinstance(getattr(type(owner), name[1:], None), property)
+    behind_property = kind_of(value) is Kind.VARIABLE and isinstance(
+        getattr(type(owner), name[1:], None), property
     )
     return name[1:] if behind_property else name

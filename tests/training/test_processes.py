@@ -1,0 +1,103 @@
+"""Real processes, ended by real signals."""
+
+import contextlib
+import json
+import os
+import random
+import signal
+import socket
+import time
+
+import numpy as np
+import pytest
+
+from ckptstructs import CheckpointManager, TrainingCheckpoint, load_weights
+from tests.support import assert_same, python
+from tests.training import scripts
+
+
+@pytest.fixture
+def start():
+    started = []
+
+    def start(name, folder, **options):
+        started.append(python("-m", scripts.__name__, name, folder, **options))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.communicate()
+
+
+def test_sigterm_saves_and_ends_the_process(start, tmp_path):
+    assert start("terminated_run", tmp_path).wait(300) == -signal.SIGTERM
+    assert CheckpointManager({}, tmp_path).steps == [4, 6]
+
+
+def test_sigkill_at_random_moments(start, tmp_path):
+    chance, epochs = random.Random(0), 0
+    for _ in range(4):
+        process = start("endless_run", tmp_path)
+        assert int(process.stdout.readline()) == epochs
+        # Saving takes most of this model's epoch, so that is where the kill tends to land.
+        time.sleep(chance.uniform(0, 0.2))
+        process.kill()
+        process.wait()
+        epochs = CheckpointManager({}, tmp_path).steps[-1] // scripts.BATCHES
+        assert len(os.listdir(tmp_path)) <= 11
+
+    resumed = scripts.new_model(seed=1)
+    scripts.train(resumed, [TrainingCheckpoint(tmp_path, keep=2)], epochs + 1)
+    whole = scripts.new_model()
+    scripts.train(whole, [], epochs + 1)
+    assert_same(whole, resumed)
+    assert len(os.listdir(tmp_path)) == 5
+
+
+def free_loopback_addresses(count):
+    with contextlib.ExitStack() as stack:
+        servers = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+            for _ in range(count)
+        ]
+        return [f"127.0.0.1:{server.getsockname()[1]}" for server in servers]
+
+
+def test_two_workers_lose_one_and_resume(start, tmp_path):
+    def start_workers():
+        cluster = {"worker": free_loopback_addresses(2)}
+        configs = [
+            {"cluster": cluster, "task": {"type": "worker", "index": n}} for n in (0, 1)
+        ]
+        return [
+            start("worker", tmp_path, env={"TF_CONFIG": json.dumps(c)}) for c in configs
+        ]
+
+    chief, other = start_workers()
+    lines = [other.stdout.readline() for _ in range(3)]
+    assert lines == ["whole None\n", "resumed None\n", "hanging\n"]
+    other.kill()
+    chief.kill()
+    chief.wait()
+
+    outputs = [
+        worker.communicate(timeout=300)[0].splitlines() for worker in start_workers()
+    ]
+    for output, reason in zip(
+        outputs, ("already holds step 6", "Another worker"), strict=True
+    ):
+        assert output[0] == "resumed 3"
+        assert "wait=False cannot be used" in output[1]
+        assert reason in output[2]
+
+    whole, resumed = scripts.worker_root(2), scripts.worker_root(3)
+    load_weights(whole, tmp_path / "whole")
+    load_weights(resumed, tmp_path / "resumed")
+    # A metric's partial sums are shared out anew on a restore, which rounds differently.
+    for seen in (whole.pop("seen"), resumed.pop("seen")):
+        expected = [6 * scripts.X.sum(), 6 * scripts.X.size]
+        np.testing.assert_allclose(
+            [seen.total.numpy(), seen.count.numpy()], expected, 1e-5
+        )
+    assert_same(whole, resumed)
