@@ -1,5 +1,8 @@
 """Containers and checkpoints for Keras models that never lose a weight silently."""
 
+from ckptstructs import startup  # noqa: F401
+from ckptstructs.audit import Finding, audit
+from ckptstructs.checkpoint.dot import dot_graph_from_checkpoint
 from ckptstructs.checkpoint.load import load_weights, object_metadata
 from ckptstructs.checkpoint.save import save_weights
 from ckptstructs.containers.list import List
@@ -28,6 +31,7 @@ __all__ = [
     "Checkpointable",
     "CheckpointableObjectGraph",
     "CorruptCheckpointError",
+    "Finding",
     "List",
     "LoadReport",
     "Mapping",
@@ -35,6 +39,8 @@ __all__ = [
     "NoDependency",
     "TrainingCheckpoint",
     "UniqueNameTracker",
+    "audit",
+    "dot_graph_from_checkpoint",
     "list_objects",
     "load_weights",
     "object_metadata",

@@ -232,9 +232,8 @@ def python(*arguments, **options):
     return subprocess.Popen(
         [sys.executable, *map(str, arguments)],
         env=environment,
-        stdout=subprocess.PIPE,
         text=True,
-        **options,
+        **{"stdout": subprocess.PIPE, **options},
     )
 
 

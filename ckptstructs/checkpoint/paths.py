@@ -34,3 +34,8 @@ def split(path: str) -> list[str]:
 def quoted(path: str) -> str:
     """`path` as a Python literal, to paste into an argument."""
     return '"' + path.replace("\\", "\\\\").replace('"', '\\"') + '"'
+
+
+def of_key(key: str) -> str:
+    """The nearest thing to a path, for a tensor that is known only by its key."""
+    return printable(key.removesuffix("/.ATTRIBUTES/VARIABLE_VALUE"))

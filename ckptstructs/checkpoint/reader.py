@@ -54,7 +54,9 @@ class Reader:
                 for file in files:
                     location.refuse_other_format(file)
             if len(keys) == 1:
-                raise self.damaged(f"{_shown(keys[0])} cannot be read", error) from None
+                raise self.damaged(
+                    f"{paths.of_key(keys[0])} cannot be read", error
+                ) from None
             # The op's message names a file at best, so find the tensor.
             for key in keys:
                 self.read([key])
@@ -83,7 +85,7 @@ class Reader:
         if largest > 1 << 26:
             shard_sets = location.data_files(self.prefix).values()
             if largest > sum(file.stat().st_size for s in shard_sets for file in s):
-                key = _shown(keys[sizes.index(largest)])
+                key = paths.of_key(keys[sizes.index(largest)])
                 raise self.damaged(f"{key} is larger than all its data files together")
 
     def damaged(self, what: str, error: Exception | None = None) -> Exception:
@@ -101,10 +103,6 @@ class Reader:
 @functools.cache
 def _width(dtype: int) -> int:
     return int(tf.as_dtype(dtype).size or 1)
-
-
-def _shown(key: str) -> str:
-    return paths.printable(key.removesuffix("/.ATTRIBUTES/VARIABLE_VALUE"))
 
 
 @contextlib.contextmanager

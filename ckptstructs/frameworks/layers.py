@@ -48,6 +48,15 @@ def is_built_in(layer: Any) -> bool:
     return keras_classes(type(layer))[0] != "Layer" and not is_model(layer)
 
 
+def is_stock(layer: Any) -> bool:
+    """Whether the very class of `layer` is Keras's, and not a mere base to fill."""
+    cls = type(layer)
+    return cls.__module__.startswith(KERAS_PACKAGES) and cls.__name__ not in (
+        "Layer",
+        "Model",
+    )
+
+
 @functools.cache
 def built_in_names() -> tuple[str, ...]:
     return (*dir(keras.layers), "Sequential", "Functional", "Model")

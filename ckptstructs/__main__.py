@@ -1,0 +1,5 @@
+import sys
+
+from ckptstructs.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,87 @@
+"""The tensors of any TensorFlow checkpoint, by path, without the model's code."""
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple, cast
+
+from ckptstructs.checkpoint import decode, graph, paths
+from ckptstructs.checkpoint.graph import Node
+from ckptstructs.checkpoint.reader import Reader
+from ckptstructs.checkpoint.saved import Saved, settle_paths
+
+
+class Tensor(NamedTuple):
+    path: str
+    key: str
+    shape: tuple[int, ...]
+    dtype: Any
+    size: int
+    # Like the path, but the same in two runs whose made-up layer names differ.
+    identity: Hashable
+
+
+def root_of(reader: Reader) -> Saved:
+    """The object graph or, for a name-based checkpoint, the tree of its names."""
+    if not decode.is_name_based(reader):
+        return decode.Decoded(reader).root
+    root = Saved()
+    for key in sorted(reader.shapes):
+        node = root
+        for name in key.split("/"):
+            node = node.children.setdefault(name, Saved())
+        node.is_tensor, node.keys = True, {"": key}
+    settle_paths(root)
+    return root
+
+
+def tensors_in(reader: Reader) -> list[Tensor]:
+    """In the model's own order, and then any that its object graph does not reach."""
+    root = root_of(reader)
+    named: dict[str, tuple[str, Hashable]] = {}
+    for node, identity in _in_order(root):
+        for suffix, key in node.keys.items() if node.is_tensor else ():
+            named[key] = (node.path + paths.escape(suffix), (identity, suffix))
+    for key in sorted(reader.shapes.keys() - named.keys()):
+        if not is_description(key):
+            named[key] = (paths.of_key(key), key)
+    return [
+        Tensor(
+            path,
+            key,
+            tuple(reader.shapes[key]),
+            reader.dtypes[key],
+            reader.size(key),
+            identity,
+        )
+        for key, (path, identity) in named.items()
+    ]
+
+
+def is_description(key: str) -> bool:
+    """Whether the key holds text about the checkpoint, rather than a model's state."""
+    return key.startswith(("_CHECKPOINTABLE_", "_CKPTSTRUCTS_")) or key.endswith(
+        "/OBJECT_CONFIG_JSON"
+    )
+
+
+def _in_order(root: Saved) -> list[tuple[Saved, Hashable]]:
+    identities: dict[Node, tuple[str, ...]] = {}
+    pending: list[tuple[Node, tuple[str, ...]]] = [(root, ())]
+    while pending:
+        node, identities[node] = pending.pop()
+        numbered = [
+            n for n in (node.stack or {}).values() if n.label and n.label.family
+        ]
+        names = {
+            n: f"\0{i}"
+            for i, n in enumerate(filter(graph.holds_required_state, numbered))
+        }
+        pending += [
+            (child, (*identities[node], names.get(child, name)))
+            for name, child in reversed(node.children.items())
+            if child.parent is node and child.name == name
+        ]
+    for node in list(identities):
+        slots = sorted((node.slots or {}).items(), key=lambda item: item[0][0])
+        for (name, variable), slot in slots:
+            identities[slot] = (*identities[node], name, *identities.get(variable, ()))
+    return cast(list[tuple[Saved, Hashable]], list(identities.items()))

@@ -1,0 +1,100 @@
+"""`ckptstructs diff`: what differs between two checkpoints."""
+
+import argparse
+import math
+from typing import Any
+
+from rich.text import Text
+
+from ckptstructs.checkpoint import catalog, reader
+from ckptstructs.checkpoint.catalog import Tensor
+from ckptstructs.cli import numbers, output
+
+_COLOURS = {
+    "added": "green",
+    "removed": "red",
+    "reshaped": "magenta",
+    "changed": "yellow",
+}
+
+
+def run(options: argparse.Namespace) -> int:
+    found: dict[str, list[dict[str, Any]]] = {kind: [] for kind in _COLOURS}
+    same = 0
+    with reader.opened(options.a) as file_a, reader.opened(options.b) as file_b:
+        old, new = (
+            {t.identity: t for t in catalog.tensors_in(f)} for f in (file_a, file_b)
+        )
+        found["added"] = [_described(t) for key, t in new.items() if key not in old]
+        found["removed"] = [_described(t) for key, t in old.items() if key not in new]
+        pairs = [(tensor, new[key]) for key, tensor in old.items() if key in new]
+        for a, b in output.with_progress(
+            pairs, [a.size for a, _ in pairs], "Comparing"
+        ):
+            if a.shape != b.shape:
+                found["reshaped"].append(
+                    {"path": a.path, "a": list(a.shape), "b": list(b.shape)}
+                )
+                continue
+            count, largest = numbers.difference(
+                numbers.read(file_a, a),
+                numbers.read(file_b, b),
+                options.atol,
+                options.rtol,
+            )
+            if count or a.dtype != b.dtype:
+                found["changed"].append(_change(a, b, count, largest))
+            elif a.dtype.is_numpy_compatible:
+                same += 1
+    differing = sum(map(len, found.values()))
+    opaque = len(pairs) - same - len(found["reshaped"]) - len(found["changed"])
+    if options.json:
+        output.print_json({**found, "same": same, "not_compared": opaque})
+        return int(differing > 0)
+    rows = [
+        (Text(kind, _COLOURS[kind]), entry["path"], _detail(kind, entry))
+        for kind, entries in found.items()
+        for entry in entries
+    ]
+    counts = [f"{len(entries):,} {kind}" for kind, entries in found.items() if entries]
+    counts += [
+        f"{same:,} the same",
+        *[f"{opaque:,} opaque and not compared"] * bool(opaque),
+    ]
+    output.show(*[output.table([""] * 3, rows, left=3)] * bool(rows), ", ".join(counts))
+    return int(differing > 0)
+
+
+def _described(tensor: Tensor) -> dict[str, Any]:
+    return {
+        "path": tensor.path,
+        "shape": list(tensor.shape),
+        "dtype": tensor.dtype.name,
+    }
+
+
+def _change(a: Tensor, b: Tensor, count: int, largest: float | None) -> dict[str, Any]:
+    return {
+        "path": a.path,
+        "dtypes": [a.dtype.name, b.dtype.name],
+        "values": math.prod(a.shape),
+        "differing": count,
+        "max_difference": largest,
+    }
+
+
+def _detail(kind: str, entry: dict[str, Any]) -> str:
+    if kind == "reshaped":
+        return f"{tuple(entry['a'])} to {tuple(entry['b'])}"
+    if kind != "changed":
+        return f"{entry['dtype']} {tuple(entry['shape'])}"
+    parts = [" to ".join(entry["dtypes"])] * (len(set(entry["dtypes"])) > 1)
+    if entry["differing"]:
+        parts.append(
+            f"{entry['differing']:,} of {output.counted(entry['values'], 'value')}"
+        )
+        if (largest := entry["max_difference"]) is not None:
+            parts.append(
+                "to or from NaN" if math.isnan(largest) else f"by up to {largest:.4g}"
+            )
+    return ", ".join(parts)

@@ -1,0 +1,95 @@
+"""The command's arguments, error messages and exit codes."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from ckptstructs.checkpoint import paths
+from ckptstructs.cli import diff, graph, inspect, verify
+from ckptstructs.errors import CheckpointError, CorruptCheckpointError
+
+_PATH = "a checkpoint's prefix or one of its files, its folder, or a SavedModel folder"
+
+
+def _depth(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 up")
+    return int(text)
+
+
+def tolerance(text: str) -> float:
+    if not float(text) >= 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not zero or more")
+    return float(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="ckptstructs",
+        description="Looks into any TensorFlow checkpoint, without the model's code.",
+        epilog="Exits with 0 for fine or the same, 1 for different or damaged, and 2 "
+        "for a wrong call or no such file.",
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(
+        run: object, name: str, about: str, *inputs: str
+    ) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=about, description=about)
+        added.set_defaults(run=run)
+        for argument in inputs:
+            added.add_argument(argument, metavar=argument.upper(), help=_PATH)
+        if name != "graph":
+            added.add_argument("--json", action="store_true", help="print JSON")
+        return added
+
+    add = command(
+        inspect.run, "inspect", "show the paths, shapes, types and sizes", "path"
+    ).add_argument
+    add("--depth", type=_depth, metavar="N", help="show only N levels of the tree")
+    add(
+        "--filter",
+        metavar="PATTERN",
+        help="show only paths that contain it; * matches anything",
+    )
+    add("--stats", action="store_true", help="read the values: min, max, mean and NaNs")
+    add = command(
+        diff.run, "diff", "show what differs between two checkpoints", "a", "b"
+    ).add_argument
+    add(
+        "--atol",
+        type=tolerance,
+        default=0.0,
+        help="values within ATOL + RTOL * |A| are the same",
+    )
+    add("--rtol", type=tolerance, default=0.0, help="both are 0 by default")
+    add = command(
+        verify.run, "verify", "check every tensor's checksum", "path"
+    ).add_argument
+    add("--finite", action="store_true", help="also fail on NaN or infinity")
+    add = command(
+        graph.run, "graph", "print the object graph as DOT, or draw it", "path"
+    ).add_argument
+    add("-o", "--output", metavar="FILE", help="write a .svg, .png, .pdf or .dot file")
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        code: int = options.run(options)
+        sys.stdout.flush()
+        return code
+    except BrokenPipeError:  # As with `| head`. Python would complain again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except (CheckpointError, OSError) as error:
+        message = str(error)
+        if isinstance(error, OSError) and error.filename:
+            message = f"{error.strerror}: {error.filename}"
+        print(f"ckptstructs: {paths.printable(message)}", file=sys.stderr)
+        return 1 if isinstance(error, CorruptCheckpointError) else 2

@@ -1,0 +1,70 @@
+"""Statistics of a tensor, in pieces, so that no full-size temporary is made."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ckptstructs.checkpoint.catalog import Tensor
+from ckptstructs.checkpoint.reader import Reader
+from ckptstructs.frameworks import variables
+
+_PIECE = 1 << 20
+
+
+def read(file: Reader, tensor: Tensor) -> Any:
+    """The values, or None for the opaque state of something like an iterator."""
+    value = file.read([tensor.key])[tensor.key]
+    return variables.as_array(value) if tensor.dtype.is_numpy_compatible else None
+
+
+def is_numeric(array: Any) -> bool:
+    return array is not None and array.dtype != object
+
+
+def _pieces(array: Any) -> Iterator[Any]:
+    flat = array.reshape(-1)
+    return (flat[start : start + _PIECE] for start in range(0, flat.size, _PIECE))
+
+
+def _wide(piece: Any) -> Any:
+    return piece.astype("complex128" if piece.dtype.kind == "c" else "float64")
+
+
+@np.errstate(all="ignore")
+def statistics(array: Any) -> dict[str, Any]:
+    """NaNs are counted, and left out of the rest. Complex values count by magnitude."""
+    low, high, total, nans, infinities = math.inf, -math.inf, 0.0, 0, 0
+    for piece in map(_wide, _pieces(array)):
+        values = np.abs(piece) if piece.dtype.kind == "c" else piece
+        values = values[~np.isnan(piece)]
+        nans += piece.size - values.size
+        infinities += int(np.isinf(values).sum())
+        low, high = values.min(initial=low), values.max(initial=high)
+        total += values.sum()
+    count = array.size - nans
+    extremes = (float(low), float(high), float(total / count)) if count else (None,) * 3
+    named = dict(zip(("min", "max", "mean"), extremes, strict=True))
+    return {**named, "nans": nans, "infinities": infinities}
+
+
+@np.errstate(all="ignore")
+def difference(a: Any, b: Any, atol: float, rtol: float) -> tuple[int, float | None]:
+    """How many values differ, and by how much at most. A NaN equals a NaN."""
+    if not (is_numeric(a) and is_numeric(b)):
+        return int(np.sum(a != b)), None
+    count, largest = 0, 0.0
+    for one, other in zip(_pieces(a), _pieces(b), strict=True):
+        x, y = _wide(one), _wide(other)
+        gap = np.abs(x - y)
+        if one.dtype.kind in "iu" and one.dtype == other.dtype:
+            # Past 2**53, a float cannot tell neighbouring integers apart.
+            exact = np.maximum(one, other) - np.minimum(one, other)
+            gap = exact.view(f"u{exact.itemsize}").astype("float64")
+        is_near = np.isfinite(gap) & (gap <= atol + rtol * np.abs(x))
+        is_same = (np.isinf(x) & (x == y)) | (np.isnan(x) & np.isnan(y))
+        differing = gap[~(is_near | is_same)]
+        count += differing.size
+        largest = float(differing.max(initial=largest))
+    return count, largest

@@ -1,0 +1,74 @@
+"""`ckptstructs verify`: reads every tensor against its checksum."""
+
+import argparse
+from typing import Any
+
+from rich.text import Text
+
+from ckptstructs.checkpoint import catalog, paths, reader
+from ckptstructs.cli import numbers, output
+from ckptstructs.errors import CorruptCheckpointError
+from ckptstructs.frameworks import variables
+
+
+def run(options: argparse.Namespace) -> int:
+    found: dict[str, Any] = {"tensors": 0, "damaged": [], "not_finite": []}
+    try:
+        with reader.opened(options.path) as file:
+            _check(file, found, finite=options.finite)
+    except CorruptCheckpointError as error:
+        found["damaged"].append({"path": None, "reason": str(error)})
+    damaged, not_finite = found["damaged"], found["not_finite"]
+    is_fine = not (damaged or not_finite)
+    if options.json:
+        output.print_json({"ok": is_fine, **found})
+        return int(not is_fine)
+    rows = [
+        (Text("damaged", "red"), e["path"] or paths.printable(e["reason"]), "")
+        for e in damaged
+    ]
+    rows += [
+        (
+            Text("not finite", "yellow"),
+            e["path"],
+            f"{e['nans']:,} NaN, {e['infinities']:,} infinite",
+        )
+        for e in not_finite
+    ]
+    counts = [f"{len(damaged):,} damaged"] + [
+        f"{len(not_finite):,} not finite"
+    ] * options.finite
+    outcome = (
+        "all intact" + " and finite" * options.finite if is_fine else ", ".join(counts)
+    )
+    summary = [f"{output.counted(found['tensors'], 'tensor')}: {outcome}"] * bool(
+        found["tensors"]
+    )
+    output.show(*[output.table([""] * 3, rows, left=3)] * bool(rows), *summary)
+    return int(not is_fine)
+
+
+def _check(file: reader.Reader, found: dict[str, Any], *, finite: bool) -> None:
+    names = {key: paths.of_key(key) for key in sorted(file.shapes)}
+    found["tensors"] = sum(not catalog.is_description(key) for key in names)
+    try:
+        names |= {tensor.key: tensor.path for tensor in catalog.tensors_in(file)}
+    except CorruptCheckpointError as error:  # The tensors can still be checked, by key.
+        found["damaged"].append({"path": None, "reason": str(error)})
+    keys = list(names)
+    for key in output.with_progress(keys, list(map(file.size, keys)), "Verifying"):
+        try:
+            counts = _not_finite(file.read([key])[key], finite=finite)
+        except CorruptCheckpointError as error:
+            if str(error) not in (entry["reason"] for entry in found["damaged"][:1]):
+                found["damaged"].append({"path": names[key], "reason": str(error)})
+            continue
+        if any(counts.values()):
+            found["not_finite"].append({"path": names[key], **counts})
+
+
+def _not_finite(value: Any, *, finite: bool) -> dict[str, int]:
+    if not (finite and (value.dtype.is_floating or value.dtype.is_complex)):
+        return {}
+    statistics = numbers.statistics(variables.as_array(value))
+    return {name: statistics[name] for name in ("nans", "infinities")}

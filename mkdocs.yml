@@ -1,0 +1,21 @@
+site_name: ckptstructs
+theme: readthedocs
+nav:
+  - index.md
+  - containers.md
+  - saving.md
+  - old-checkpoints.md
+  - training.md
+  - tools.md
+  - stacks.md
+  - format.md
+  - performance.md
+  - architecture.md
+  - api.md
+plugins:
+  - search
+  - mkdocstrings
+validation:
+  omitted_files: warn
+  anchors: warn
+  unrecognized_links: warn

@@ -1,0 +1,122 @@
+"""Fails, by name, when something private that the adapters use has moved.
+
+Private imports fail by themselves. Attributes that are only written, or only skipped,
+would otherwise fail silently.
+"""
+
+import pytest
+import tensorflow as tf
+
+from ckptstructs import List
+from ckptstructs.frameworks import anatomy
+from ckptstructs.frameworks.kinds import Kind, kind_of
+from tests.support import (
+    KERAS_3,
+    ON_TENSORFLOW,
+    Net,
+    X,
+    built,
+    dense,
+    fit,
+    keras,
+    needs_keras_3,
+)
+
+pytestmark = pytest.mark.stack
+
+
+def fitted():
+    net = built(Net(dense()))
+    fit(net, "adam", metrics=["mae"])
+    return net
+
+
+USED = {
+    "layer": (
+        lambda: built(dense()),
+        [*List.TRACKING_LISTS, "_trainable", "_flatten_layers"],
+    ),
+    "model": (fitted, ["_initial_epoch" if KERAS_3 else "_training_state"]),
+    "optimizer": (
+        lambda: fitted().optimizer,
+        ["_variables", "_momentums", "_velocities", "_learning_rate"]
+        + (
+            ["_trainable_variables", "_tracker"]
+            if KERAS_3
+            else ["_index_dict", "_built"]
+        ),
+    ),
+    "variable": (
+        lambda: tf.Variable(1.0),
+        [
+            "_handle",
+            "_dtype",
+            "_unique_id",
+            "_in_graph_mode",
+            "_trainable",
+            "_distribute_strategy",
+        ],
+    ),
+    "tensor": (lambda: tf.ones(1), ["_numpy", "_num_elements"]),
+    "lookup": (
+        keras.layers.StringLookup,
+        [
+            *("_frozen_vocab_size", "_has_input_vocabulary", "_token_start_index"),
+            *("_lookup_table_from_tokens", "_uninitialized_lookup_table"),
+        ],
+    ),
+    "strategy": (
+        lambda: tf.distribute.get_strategy().extended,
+        ["_in_multi_worker_mode"],
+    ),
+}
+if KERAS_3:
+    USED["keras variable"] = (
+        lambda: keras.Variable(1.0),
+        [
+            "_value",
+            "_shape",
+            "_dtype",
+            "_path",
+            "_constraint",
+            "_initialize",
+            "_deferred_initialize",
+        ],
+    )
+
+
+@pytest.mark.parametrize(("make", "names"), USED.values(), ids=USED)
+def test_attributes(make, names):
+    owner = make()
+
+    assert [name for name in names if not hasattr(owner, name)] == []
+
+
+@pytest.mark.skipif(not ON_TENSORFLOW, reason="TensorFlow backend")
+def test_a_container_has_all_the_tracking_state_of_a_trackable():
+    module = tf.Module()
+    module.variable = tf.Variable(1.0)
+
+    assert {name for name in vars(module) if name.startswith("_self_")} <= vars(
+        List()
+    ).keys()
+
+
+def test_keras_classes_are_known_by_name():
+    made = [keras.layers.Layer(), keras.metrics.Mean(), keras.optimizers.SGD(), List()]
+    expected = [Kind.LAYER, Kind.METRIC, Kind.OPTIMIZER, Kind.CONTAINER]
+    if KERAS_3:
+        made += [keras.Variable(1.0), keras.random.SeedGenerator()]
+        expected += [Kind.VARIABLE, Kind.SEED_GENERATOR]
+
+    assert list(map(kind_of, made)) == expected
+
+
+@needs_keras_3
+def test_no_bookkeeping_of_a_used_model_passes_for_state():
+    net = fitted()
+    net.predict(X, verbose=0)
+    net.evaluate(X, X, verbose=0)
+
+    assert [name for name, _ in anatomy.parts(net)] == ["parts", "optimizer"]
+    assert [name for name, _ in anatomy.parts(net.parts)] == ["kernel", "bias"]

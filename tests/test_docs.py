@@ -1,0 +1,48 @@
+"""The manual's code runs, and each example passes its own checks."""
+
+import re
+import shutil
+
+import pytest
+
+from tests.support import (
+    OLD_CHECKPOINTS,
+    REPOSITORY,
+    needs_keras_3,
+    needs_tensorflow,
+    run_python,
+)
+
+pytestmark = [needs_keras_3, needs_tensorflow]
+PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
+EXAMPLES = sorted(REPOSITORY.glob("docs/examples/*.py"))
+
+
+def code_in(page):
+    return re.findall(
+        r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE
+    )
+
+
+@pytest.mark.parametrize(
+    "page", list(filter(code_in, PAGES)), ids=lambda page: page.name
+)
+def test_page(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(OLD_CHECKPOINTS / "k2_training_state", "old")
+    code = "\n".join(code_in(page))
+
+    assert "assert " in code
+    exec(compile(code, page.name, "exec"), {"__name__": "page"})
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: example.name)
+def test_example(example, tmp_path):
+    assert example.name in (REPOSITORY / "docs" / "index.md").read_text()
+    warnings_are_errors = (
+        "import runpy, sys, warnings, ckptstructs;"
+        "warnings.simplefilter('error', ckptstructs.CheckpointWarning);"
+        "runpy.run_path(sys.argv[1])"
+    )
+
+    assert run_python("-c", warnings_are_errors, example, cwd=tmp_path)
