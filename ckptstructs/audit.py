@@ -118,7 +118,7 @@ class _Audit:
             faults.append("the model's own save_weights would drop it")
         if not faults:
             return None
-        culprit, cause, remedy = _diagnose(attribute, chain, is_listed)
+        culprit, cause, remedy = _diagnose(attribute, chain, is_listed, not ours)
         return Finding(culprit.path, f"{cause}, so {' and '.join(faults)}.", remedy)
 
     def _sibling_containers(self, owner: Live) -> Iterator[Finding]:
@@ -157,7 +157,7 @@ def _chains(chain: list[Live], seen: set[Live]) -> Iterator[list[Live]]:
 
 
 def _diagnose(
-    attribute: str, chain: list[Live], is_listed: bool
+    attribute: str, chain: list[Live], is_listed: bool, in_module: bool
 ) -> tuple[Live, str, str]:
     """The node to blame, the cause and the remedy."""
     top, end, source = chain[0], chain[-1], _source(attribute)
@@ -185,9 +185,13 @@ def _diagnose(
     if is_listed and attribute.startswith("_"):
         cause = f"Keras 3 takes the name {attribute} for its own"
         return top, cause, f"Rename {source}, or save with ckptstructs.save_weights."
+    if in_module:
+        cure = f"Hold it in a container: {source} = ckptstructs.List([...])."
+        cause = "A tf.Module does not look inside Keras 3's layers and variables"
+        return top, cause, cure if top is end else plain_cure + "."
     if top is end:
         cure = f"Hold it in a container: {source} = ckptstructs.List([...])."
-        return top, "Its owner does not look inside a Keras 3 layer", cure
+        return top, "Keras has lost track of this", cure
     holder = chain[-2]
     kind = "dict" if isinstance(holder.value, dict) else type(holder.value).__name__
     kind = "list" if isinstance(holder.value, list) else kind

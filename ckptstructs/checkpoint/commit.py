@@ -24,7 +24,7 @@ def write(
 ) -> None:
     """Saves `tensors`, and the small `texts` that describe them, under their keys."""
     make_folder(prefix.parent, fsync=fsync)
-    lock_file, staging = _scratch_of(prefix)
+    lock_file, staging = location.scratch_of(prefix)
     with locks.sole_writer(lock_file):
         shutil.rmtree(staging, ignore_errors=True)
         old_count = _clear_stale_data(prefix)
@@ -55,7 +55,7 @@ def write(
 
 def remove(prefix: Path) -> None:
     """Deletes a checkpoint, index first, and anything that a crashed save left."""
-    lock_file, staging = _scratch_of(prefix)
+    lock_file, staging = location.scratch_of(prefix)
     with locks.sole_writer(lock_file):
         with _no_readers(location.index_of(prefix)):
             location.index_of(prefix).unlink(missing_ok=True)
@@ -65,17 +65,11 @@ def remove(prefix: Path) -> None:
 
 def tidy(prefix: Path) -> None:
     """Clears what a crashed save left beside a checkpoint, if it left anything."""
-    lock_file, staging = _scratch_of(prefix)
+    lock_file, staging = location.scratch_of(prefix)
     if lock_file.exists():
         with locks.sole_writer(lock_file):
             shutil.rmtree(staging, ignore_errors=True)
             _clear_stale_data(prefix)
-
-
-def _scratch_of(prefix: Path) -> tuple[Path, Path]:
-    """The lock file and the staging folder of a save in progress."""
-    hidden = f".{prefix.name}.ckptstructs"
-    return prefix.with_name(f"{hidden}-lock"), prefix.with_name(f"{hidden}-staging")
 
 
 def sync(path: Path) -> None:

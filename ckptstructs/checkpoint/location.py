@@ -46,6 +46,12 @@ def index_of(prefix: Path) -> Path:
     return Path(f"{prefix}.index")
 
 
+def scratch_of(prefix: Path) -> tuple[Path, Path]:
+    """The lock file and the staging folder of a save in progress."""
+    hidden = f".{prefix.name}.ckptstructs"
+    return prefix.with_name(f"{hidden}-lock"), prefix.with_name(f"{hidden}-staging")
+
+
 def data_files(prefix: Path) -> dict[int, list[Path]]:
     """The data files beside `prefix`, by the number of shards in their names."""
     pattern = re.compile(re.escape(prefix.name) + _DATA_SUFFIX)
@@ -82,7 +88,8 @@ def prefix_to_read(path: PathLike) -> Path:
     if given.name in (STATE_FILE, "saved_model.pb") and given.is_file():
         return _prefix_in(given.parent)
     prefix = _without_suffix(given)
-    if data_files(prefix):
+    # Beside a staging folder, they are from a first save that has not committed.
+    if data_files(prefix) and not scratch_of(prefix)[1].exists():
         raise CorruptCheckpointError(
             f"{index_of(prefix)} is missing, and the data files beside it cannot be "
             "read without it."

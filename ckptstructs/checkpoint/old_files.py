@@ -70,7 +70,9 @@ def _is_bookkeeping(name: str, owner: Saved) -> bool:
 
 
 def _is_metric(node: Saved) -> bool:
-    edges = {name for name, child in node.children.items() if child.is_tensor}
+    edges = {
+        n for n, child in node.children.items() if child.is_tensor or child.children
+    }
     # A lone `count` or `total` may well be the user's own.
     return (
         edges <= _METRIC_EDGES and bool(edges) and edges not in ({"count"}, {"total"})

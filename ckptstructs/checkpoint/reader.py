@@ -14,9 +14,12 @@ import tensorflow as tf
 
 from ckptstructs.checkpoint import location, locks, paths, shards
 from ckptstructs.errors import CorruptCheckpointError
+from ckptstructs.frameworks import variables
 
 # TensorFlow quotes damaged bytes in its messages, which then fail to decode.
 _FAILURES = (tf.errors.OpError, RuntimeError, IndexError, UnicodeDecodeError)
+_BUFFERED_TYPES = (tf.float32, tf.float16, tf.float64)
+_SIZES_IN_A_HEAP = range(1 << 20, 32 << 20)
 
 
 class Reader:
@@ -29,7 +32,11 @@ class Reader:
         try:
             self._index = tf.train.load_checkpoint(self._alias)
             self.shapes: dict[str, list[int]] = self._index.get_variable_to_shape_map()
-            self.dtypes: dict[str, Any] = self._index.get_variable_to_dtype_map()
+            # As the one object for each type, so that `is` can stand for a slow `==`.
+            self.dtypes: dict[str, Any] = {
+                key: _dtype(dtype.as_datatype_enum)
+                for key, dtype in self._index.get_variable_to_dtype_map().items()
+            }
             if not self.shapes:
                 raise RuntimeError("it lists no tensors")
         except _FAILURES as error:
@@ -48,7 +55,8 @@ class Reader:
         self._refuse_impossible_sizes(keys, sizes)
         groups = [[keys[index] for index in group] for group in shards.balanced(sizes)]
         try:
-            parts = shards.run(self._restore, groups)
+            buffers = self._buffers([key for group in groups[1:] for key in group])
+            parts = shards.run(lambda group: self._restore_into(buffers, group), groups)
         except _FAILURES as error:
             for files in location.data_files(self.prefix).values():
                 for file in files:
@@ -69,6 +77,32 @@ class Reader:
             return bytes(self._index.get_tensor(key))
         except _FAILURES:
             return bytes(self.read([key])[key].numpy())
+
+    def _buffers(self, keys: list[str]) -> dict[str, Any]:
+        """Memory from the calling thread, for what other threads are about to read.
+
+        `malloc` gives each thread its own heap, and hands an emptied one back to the
+        system. Faulting those pages in again costs more than a copy does.
+        """
+        with variables.eagerly(), tf.device("CPU:0"):
+            return {
+                key: tf.raw_ops.Empty(shape=self.shapes[key], dtype=self.dtypes[key])
+                for key in keys
+                if self.size(key) in _SIZES_IN_A_HEAP
+                and self.dtypes[key] in _BUFFERED_TYPES
+            }
+
+    def _restore_into(
+        self, buffers: dict[str, Any], keys: list[str]
+    ) -> list[tuple[str, Any]]:
+        direct = [key for key in keys if key not in buffers]
+        restored = self._restore(direct) if direct else []
+        for key in filter(buffers.__contains__, keys):
+            variables.as_array(buffers[key])[...] = variables.as_array(
+                self._restore([key])[0][1]
+            )
+            restored.append((key, buffers[key]))
+        return restored
 
     def _restore(self, keys: list[str]) -> list[tuple[str, Any]]:
         tensors = tf.raw_ops.RestoreV2(
@@ -100,9 +134,12 @@ class Reader:
         return CorruptCheckpointError(f"{self.prefix} is damaged: {what}{detail}.")
 
 
+_dtype = functools.cache(tf.as_dtype)
+
+
 @functools.cache
 def _width(dtype: int) -> int:
-    return int(tf.as_dtype(dtype).size or 1)
+    return int(_dtype(dtype).size or 1)
 
 
 @contextlib.contextmanager

@@ -110,6 +110,10 @@ class Walk:
         self._add(node, parts)
         if stacked is not None:
             node.stack_layers(stack)
+        for name in layers.private_stores(layer):
+            self._refuse(
+                node, name, "only the layer's own code, in a .keras file, can save this"
+            )
         if layers.is_model(layer):
             node.optional = frozenset({"optimizer"})
         elif layers.is_built_in(layer):
@@ -142,12 +146,15 @@ class Walk:
         """Whoever names `"epoch": 3` in a root expects to get it back."""
         for key, value in root.items():
             if value is not None and kind_of(value) is Kind.STATELESS:
-                name, stand_in = anatomy.key_name(key), types.SimpleNamespace()
-                self._add(self.root, [(name, stand_in)])
-                self.root.children[name].refusal = (
-                    f"a plain {type(value).__name__} cannot be restored in place, so "
-                    "keep it in a variable"
-                )
+                name = type(value).__name__
+                reason = f"a plain {name} cannot be restored in place, so keep it in a variable"
+                self._refuse(self.root, anatomy.key_name(key), reason)
+
+    def _refuse(self, parent: Live, name: str, reason: str) -> None:
+        """Adds a node for state that has no object, so that `skip` can name it."""
+        if name not in parent.children:
+            self._add(parent, [(name, types.SimpleNamespace())])
+        parent.children[name].refusal = reason
 
     def _add_unattached_variables(self, node: Live) -> None:
         """Names the weights that `add_weight` made and no attribute holds."""

@@ -19,9 +19,6 @@ class NoDependency(data_structures.NoDependency):  # type: ignore[misc]
 
     The attribute holds the value itself, not this wrapper. It works on a
     `Checkpointable`, a `tf.Module` and a Keras 2 layer. Containers refuse it.
-
-    Args:
-        value: What to assign.
     """
 
 

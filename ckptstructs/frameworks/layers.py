@@ -1,5 +1,6 @@
 """What a checkpoint needs to know about layers and models, of either Keras."""
 
+import contextlib
 import functools
 from typing import Any
 
@@ -98,6 +99,29 @@ def own_variables(layer: Any) -> list[Any]:
     if generation_of(layer) == 3:
         return [*layer._trainable_variables, *layer._non_trainable_variables]
     return [*layer._trainable_weights, *layer._non_trainable_weights]
+
+
+def private_stores(layer: Any) -> list[str]:
+    """What a layer writes to Keras's files by its own code, besides its variables."""
+    cls, stores = type(layer), []
+    if _is_users(getattr(cls, "save_assets", None)):
+        stores.append("assets")
+    # The wrapper also stores a torch module's buffers, which are not variables.
+    if layer.built and (
+        _is_users(cls.save_own_variables) or cls.__name__ == "TorchModuleWrapper"
+    ):
+        store: dict[str, Any] = {}
+        with contextlib.suppress(
+            NotImplementedError
+        ):  # There are no values in a graph.
+            layer.save_own_variables(store)
+        if len(store) > len(layer.weights):
+            stores.append("own_variables")
+    return stores
+
+
+def _is_users(method: Any) -> bool:
+    return method is not None and not method.__module__.startswith(KERAS_PACKAGES)
 
 
 def derives_state(layer: Any) -> bool:

@@ -108,7 +108,7 @@ x = np.random.normal(size=(900, 2)).astype("float32")
 y = np.digitize(np.linalg.norm(x, axis=1), [0.9, 1.5])  # Three rings.
 routings = ["soft", "hard", "k-feature"]
 forest = Forest(routings)
-train(forest, epochs=25)
+train(forest, epochs=15)
 
 with tempfile.TemporaryDirectory() as folder:
     reloaded = Forest(routings)

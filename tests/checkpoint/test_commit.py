@@ -227,3 +227,16 @@ def test_neighbours_are_left_alone(path):
         save_weights(numbered(number, SMALL), path)
 
     assert [(path.parent / name).read_text() for name in names] == ["mine"] * 3
+
+
+def test_a_first_save_is_absent_until_its_commit(path, monkeypatch):
+    replace = os.replace
+
+    def look_and_replace(source, target):
+        with pytest.raises(FileNotFoundError):
+            number_in(path, SMALL)
+        replace(source, target)
+
+    monkeypatch.setattr(os, "replace", look_and_replace)
+
+    assert number_in(save_weights(numbered(1, SMALL), path), SMALL) == 1

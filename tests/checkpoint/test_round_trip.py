@@ -362,3 +362,32 @@ def test_values_are_not_shared_with_the_model_that_was_loaded(path):
     target["a"].assign_add(ones())
 
     assert [v.tolist() for v in values(target).values()] == [[2] * 3, [1] * 3]
+
+
+@pytest.mark.parametrize("name", ["assets", "own_variables"])
+def test_state_that_only_a_layers_own_code_saves_is_refused(name, path):
+    class Plain(keras.layers.Dense):
+        def save_own_variables(self, store):
+            super().save_own_variables(store)
+
+    def write_more(self, store):
+        Plain.save_own_variables(self, store)
+        store["calls"] = np.array(7)
+
+    Secretive = type("Secretive", (Plain,), {f"save_{name}": write_more})
+    root = {"plain": built(Plain(3)), "odd": built(Secretive(3))}
+
+    with pytest.raises(CheckpointError, match=rf"skip=\['odd/{name}'\]"):
+        save_weights(root, path)
+    assert len(keys_in(save_weights(root, path, skip=f"odd/{name}"))) == 4
+
+
+def test_tensors_large_enough_for_several_threads(path):
+    def make():
+        sizes = [3, 300_000, 1_500_000, 2_000_000, 2_500_000]
+        return [tf.Variable(tf.random.normal([size])) for size in sizes]
+
+    source, target = make(), make()
+    load_weights(target, save_weights(source, path))
+
+    assert_same(source, target)
