@@ -1,7 +1,7 @@
 """Containers and checkpoints for Keras models that never lose a weight silently."""
 
 from ckptstructs import startup  # noqa: F401
-from ckptstructs.audit import Finding, audit
+from ckptstructs.audit import audit
 from ckptstructs.checkpoint.dot import dot_graph_from_checkpoint
 from ckptstructs.checkpoint.load import load_weights, object_metadata
 from ckptstructs.checkpoint.save import save_weights
@@ -15,6 +15,7 @@ from ckptstructs.errors import (
     LoadReport,
     MismatchError,
 )
+from ckptstructs.findings import Finding
 from ckptstructs.frameworks.checkpointable import (
     Checkpointable,
     CheckpointableObjectGraph,

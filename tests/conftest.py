@@ -7,7 +7,7 @@ import tensorflow as tf
 from hypothesis import settings
 
 from tests import modes
-from tests.support import ON_TENSORFLOW, keras
+from tests.support import ON_TENSORFLOW, keras, python
 
 # Two devices for MirroredStrategy. This must precede TensorFlow's first op.
 tf.config.set_logical_device_configuration(
@@ -41,3 +41,18 @@ def mixed_precision():
 def two_replicas():
     # Only one: a second strategy would reuse the keys of its collective ops.
     return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+
+
+@pytest.fixture
+def start_python():
+    """Starts processes that end with the test."""
+    started = []
+
+    def start(*arguments, **options):
+        started.append(python(*arguments, **options))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.communicate()

@@ -4,7 +4,16 @@ import re
 from tests.support import REPOSITORY
 
 # Each part may import only those that follow it.
-ORDER = ["cli", "training", "audit", "checkpoint", "containers", "frameworks", "errors"]
+ORDER = [
+    "cli",
+    "training",
+    "audit",
+    "findings",
+    "checkpoint",
+    "containers",
+    "frameworks",
+    "errors",
+]
 PACKAGE = REPOSITORY / "ckptstructs"
 
 

@@ -30,7 +30,10 @@ def _arrays(node: Saved, values: Values) -> states.Arrays:
 
 def objections(verdict: Verdict, values: Values, session: Any) -> dict[Live, str]:
     found = {}
-    for ours, (first, *others) in verdict.loads.items():
+    for ours, saved in verdict.loads.items():
+        if len(saved) == 1 and not ours.state:
+            continue
+        first, *others = saved
         for other in others:
             if not _same(_arrays(first, values), _arrays(other, values)):
                 found[ours] = (
@@ -61,18 +64,15 @@ def _cast(array: Any, dtype: Any) -> Any:
 def warn_of_differences(verdict: Verdict, values: Values) -> None:
     """Comes before any assignment, since a warning may be turned into an error."""
     lossy = []
-    for ours, (theirs, *_) in verdict.loads.items():
-        if ours.state:
-            continue
-        value, dtype = values[theirs.keys[""]], variables.dtype_of(ours.value)
-        if value.dtype is not dtype:
-            array = variables.as_array(value)
-            cast = _cast(array, dtype.as_numpy_dtype)
-            wrapped = (
-                dtype.is_integer and value.dtype.is_integer and not _equal(cast, array)
-            )
-            if wrapped or not _equal(_cast(cast, array.dtype), array):
-                lossy.append(f"{ours.path} ({value.dtype.name} to {dtype.name})")
+    for ours, dtype in verdict.casts.items():
+        array = _arrays(verdict.loads[ours][0], values)[""]
+        cast = _cast(array, dtype.as_numpy_dtype)
+        # An integer that wraps around also wraps back.
+        wrapped = (
+            array.dtype.kind in "iu" and dtype.is_integer and not _equal(cast, array)
+        )
+        if wrapped or not _equal(_cast(cast, array.dtype), array):
+            lossy.append(f"{ours.path} ({array.dtype} to {dtype.name})")
     if lossy:
         errors.warn(f"Loading loses precision in {errors.shortened(lossy)}.")
 
@@ -91,14 +91,14 @@ def warn_of_differences(verdict: Verdict, values: Values) -> None:
 def assign(verdict: Verdict, values: Values, session: Any) -> None:
     """Puts every value in place or, if interrupted, puts the old ones back."""
     pending, others = [], []
-    for ours, (theirs, *_) in verdict.loads.items():
+    for ours, saved in verdict.loads.items():
         if ours.state:
-            others.append((ours.state, _arrays(theirs, values)))
-            continue
-        value, dtype = values[theirs.keys[""]], variables.dtype_of(ours.value)
-        if value.dtype is not dtype:
-            value = _cast(variables.as_array(value), dtype.as_numpy_dtype)
-        pending.append((ours.value, value))
+            others.append((ours.state, _arrays(saved[0], values)))
+        elif ours in verdict.casts:
+            dtype = verdict.casts[ours].as_numpy_dtype
+            pending.append((ours.value, _cast(_arrays(saved[0], values)[""], dtype)))
+        else:
+            pending.append((ours.value, values[saved[0].keys[""]]))
     values.clear()  # So that each is freed as soon as a backend has copied it.
     deriving = [
         node.value

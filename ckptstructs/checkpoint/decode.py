@@ -12,6 +12,7 @@ from ckptstructs.checkpoint.encode import (
     GRAPH_KEY,
     NOTES_KEY,
     SLOTS_EDGE,
+    VALUE,
 )
 from ckptstructs.checkpoint.graph import Node, check_count
 from ckptstructs.checkpoint.reader import Reader
@@ -94,8 +95,7 @@ class Decoded:
             name = trackables.key_of_edge(name) if "." in name else name
             node.children[name] = nodes[edge.node_id]
         for attribute in proto.attributes:
-            if attribute.name != "OBJECT_CONFIG_JSON":
-                self._add_tensors(node, attribute)
+            self._add_tensors(node, attribute)
         if not node.is_tensor and proto.slot_variables:
             node.slots = {
                 (slot.slot_name, nodes[slot.original_variable_node_id]): nodes[
@@ -105,17 +105,19 @@ class Decoded:
             }
 
     def _add_tensors(self, node: Saved, attribute: Any) -> None:
-        key, shapes = attribute.checkpoint_key, self._reader.shapes
-        if attribute.name == "VARIABLE_VALUE" and key in shapes:
-            keys = {"": key}
-            if key.endswith("vocabulary/.ATTRIBUTES/VARIABLE_VALUE"):
-                keys = self._keys_under(key)
-        else:
-            keys = self._keys_under(key)
+        name, key, shapes = (
+            attribute.name,
+            attribute.checkpoint_key,
+            self._reader.shapes,
+        )
+        if name == "OBJECT_CONFIG_JSON":
+            return
+        is_one = name == VALUE and key in shapes and key + "-idf_weights" not in shapes
+        keys = {"": key} if is_one else self._keys_under(key)
         if not keys:
             raise self._reader.damaged(f"its index has lost {paths.printable(key)}")
         if node.is_tensor:  # Another object's second attribute.
-            keys = node.keys | {attribute.name + s: k for s, k in keys.items()}
+            keys = node.keys | {name + s: k for s, k in keys.items()}
         node.is_tensor, node.keys, node.full_name = True, keys, attribute.full_name
         node.shape = tuple(shapes[key]) if key in shapes else None
 

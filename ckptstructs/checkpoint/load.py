@@ -3,18 +3,27 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, cast
 
-from ckptstructs.checkpoint import assignment, graph, location, reader
+from ckptstructs.checkpoint import (
+    assignment,
+    building,
+    collector,
+    graph,
+    location,
+    reader,
+)
+from ckptstructs.checkpoint.access import refuse_unsavable, session_for
 from ckptstructs.checkpoint.complaints import mismatch_error
 from ckptstructs.checkpoint.decode import Decoded, object_graph
 from ckptstructs.checkpoint.match import Match
 from ckptstructs.checkpoint.saved import Saved, settle_paths
 from ckptstructs.checkpoint.verdict import Verdict
-from ckptstructs.checkpoint.walk import Live, Walk, refuse_unsavable, session_for
+from ckptstructs.checkpoint.walk import Walk
 from ckptstructs.errors import LoadReport
-from ckptstructs.frameworks import layers, optimizers, variables
+from ckptstructs.frameworks import layers
 from ckptstructs.frameworks.kinds import Kind
 
 
+@collector.paused()
 def load_weights(
     root: Any,
     path: location.PathLike,
@@ -66,13 +75,11 @@ def load_weights(
             match = Match(walk, saved, decoded.generation, rename, skip)
             return Verdict(match, file.dtypes)
 
-        # Paths to slots mean nothing until the optimizers are built.
         unbuilt = [n for n in live.of_kind(Kind.OPTIMIZER) if not n.is_built]
-        first = judge(live, *_outside(unbuilt, rename, skip))
-        builds = _optimizers_to_build(first)
-        verdict = first
+        verdict = judge(live, *building.arguments_outside(unbuilt, rename, skip))
+        builds = building.plan(verdict)
         if unbuilt:
-            verdict = judge(Walk(root, _built_copies(builds)), rename, skip)
+            verdict = judge(Walk(root, building.built_copies(builds)), rename, skip)
         refuse_unsavable(verdict.active, "load")
         session = session_for(verdict.active, session)
         if (
@@ -92,12 +99,8 @@ def load_weights(
     assignment.warn_of_differences(verdict, values)
 
     if builds:
-        del verdict, first  # They hold the trial slots, which are as large as the real.
-        for optimizer, trained in builds:
-            optimizers.build(optimizer, trained)
-            if session:
-                new = map(variables.storage, optimizers.all_variables(optimizer))
-                session.run([variable.initializer for variable in new])
+        verdict.match.live.release()  # The trial slots are as large as the real ones.
+        building.build(builds, session)
         verdict = judge(Walk(root), rename, skip)
     for model in live.models():
         layers.sync_state(model)
@@ -126,67 +129,9 @@ def _subtree(root: Saved, subtree: str | None) -> Saved:
     return cast(Saved, node)
 
 
-def _outside(
-    nodes: list[Live], rename: dict[str, str], skip: list[str]
-) -> tuple[dict[str, str], list[str]]:
-    inside = tuple(f"{node.path}/" for node in nodes)
-    return (
-        {old: new for old, new in rename.items() if not new.startswith(inside)},
-        [path for path in skip if not path.startswith(inside)],
-    )
-
-
 def _loads_more_than_an_optimizer(verdict: Verdict) -> bool:
     """Any two compiled models share a step count, which alone is no match."""
     root = verdict.match.live.root
     if not any(node.kind is Kind.OPTIMIZER for node in verdict.active):
         return bool(verdict.loads)
     return any(node in verdict.loads for node in graph.required_tensors(root))
-
-
-def _optimizers_to_build(verdict: Verdict) -> list[tuple[Any, list[Any]]]:
-    """Each unbuilt optimizer that the file has state for, with what it will train."""
-    match, builds = verdict.match, []
-    models = [model for model in match.live.models() if model.built]
-    for node in verdict.active:
-        if node.kind is not Kind.OPTIMIZER or node.is_built:
-            continue
-        theirs = next((t for t in match.partners.get(node, ()) if t.is_built), None)
-        if theirs is None:
-            continue
-        owner = next(
-            (m for m in models if getattr(m, "optimizer", None) is node.value), None
-        )
-        trained = (
-            owner.trainable_variables if owner else _trained_by(theirs, verdict, models)
-        )
-        if trained:
-            builds.append((node.value, list(trained)))
-    return builds
-
-
-def _trained_by(theirs: Saved, verdict: Verdict, models: list[Any]) -> list[Any]:
-    """The variables that have slots in the file, and any trainable ones that are new."""
-    had_slots = {variable for _, variable in theirs.slots or {}}
-    # Without slots, or with some that could not be tied, there is no telling.
-    all_of_them = not had_slots or any(c.children for c in theirs.children.values())
-    chosen = {}
-    for node in verdict.match.live.of_kind(Kind.VARIABLE):
-        saved = verdict.loads.get(node, ())
-        if had_slots.intersection(saved) or (
-            node.value.trainable and (all_of_them or not saved)
-        ):
-            chosen[variables.identity(node.value)] = node.value
-    # In the models' own order, which `optimizer.apply(gradients)` relies on.
-    listed = {variables.identity(v): v for m in models for v in m.trainable_variables}
-    ordered = {identity: v for identity, v in listed.items() if identity in chosen}
-    return [*ordered.values(), *(v for key, v in chosen.items() if key not in ordered)]
-
-
-def _built_copies(builds: list[tuple[Any, list[Any]]]) -> dict[int, Any]:
-    """A failed load must leave an optimizer unbuilt, so its slots are tried on a copy."""
-    copies = {}
-    for optimizer, trained in builds:
-        copies[id(optimizer)] = optimizers.trial_copy(optimizer)
-        optimizers.build(copies[id(optimizer)], trained)
-    return copies

@@ -32,11 +32,7 @@ class Reader:
         try:
             self._index = tf.train.load_checkpoint(self._alias)
             self.shapes: dict[str, list[int]] = self._index.get_variable_to_shape_map()
-            # As the one object for each type, so that `is` can stand for a slow `==`.
-            self.dtypes: dict[str, Any] = {
-                key: _dtype(dtype.as_datatype_enum)
-                for key, dtype in self._index.get_variable_to_dtype_map().items()
-            }
+            self.dtypes = variables.saved_dtypes(self._index)
             if not self.shapes:
                 raise RuntimeError("it lists no tensors")
         except _FAILURES as error:
@@ -134,12 +130,9 @@ class Reader:
         return CorruptCheckpointError(f"{self.prefix} is damaged: {what}{detail}.")
 
 
-_dtype = functools.cache(tf.as_dtype)
-
-
 @functools.cache
 def _width(dtype: int) -> int:
-    return int(_dtype(dtype).size or 1)
+    return int(tf.as_dtype(dtype).size or 1)
 
 
 @contextlib.contextmanager

@@ -7,10 +7,11 @@ from typing import Any, cast
 
 import tensorflow as tf
 
-from ckptstructs.checkpoint import commit, graph, location
+from ckptstructs.checkpoint import collector, commit, graph, location
+from ckptstructs.checkpoint.access import refuse_unsavable, session_for
 from ckptstructs.checkpoint.complaints import HOW_TO_BUILD
 from ckptstructs.checkpoint.encode import Encoding
-from ckptstructs.checkpoint.walk import Live, Walk, refuse_unsavable, session_for
+from ckptstructs.checkpoint.walk import Live, Walk
 from ckptstructs.errors import CheckpointError
 from ckptstructs.frameworks import layers, variables
 from ckptstructs.frameworks.kinds import LAYERS, Kind
@@ -59,6 +60,7 @@ class Capture:
         commit.write(prefix, self.tensors, self.texts, fsync=fsync)
 
 
+@collector.paused()
 def capture(root: Any, skip: str | Iterable[str] = (), session: Any = None) -> Capture:
     walk = Walk(root)
     skipped = set()

@@ -32,6 +32,8 @@ def settle_paths(root: Node) -> None:
     root.place(None, "")
     found, seen = [root], {root}
     for optional_too in (False, True):
+        if optional_too and not any(node.optional for node in found):
+            break
         for node in found:
             for name, child in node.children.items():
                 if child not in seen and (optional_too or name not in node.optional):

@@ -24,6 +24,7 @@ class Verdict:
         loads: The saved nodes to load into each live one; several, if it is shared.
         mismatched: What is wrong with each node that cannot be loaded.
         unbuilt: The layers that must be built before their weights can be loaded.
+        casts: The dtype of each variable whose saved value has another.
         expected: Saved tensors that are ignored, and the number that each should equal.
     """
 
@@ -31,6 +32,7 @@ class Verdict:
         self.match = match
         self.mismatched: dict[Live, str] = {}
         self.expected: dict[Saved, float] = {}
+        self.casts: dict[Live, Any] = {}
         self._idle: set[Node] = set()
         self.loads: dict[Live, list[Saved]] = {}
         partners, skipped = match.partners, match.skipped
@@ -44,7 +46,7 @@ class Verdict:
                 continue
             if ours.is_tensor:
                 self.loads.setdefault(ours, []).append(theirs)
-                problem = _tensor_problem(ours, theirs, dtypes)
+                problem = self._tensor_problem(ours, theirs, dtypes)
             elif ours.kind is Kind.OPTIMIZER:
                 problem = self._optimizer_problem(ours, theirs)
             else:
@@ -105,6 +107,23 @@ class Verdict:
             node = node.parent
         return node
 
+    def _tensor_problem(
+        self, ours: Live, theirs: Saved, dtypes: dict[str, Any]
+    ) -> str | None:
+        if ours.state:
+            return None  # Only the values can tell.
+        if len(theirs.keys) != 1 or "" not in theirs.keys:
+            return "is a variable here, and other state in the file"
+        shape, saved = variables.shape_of(ours.value), theirs.shape
+        if shape != saved and not tf.TensorShape(shape).is_compatible_with(saved):
+            return f"is {saved} in the file, {shape} here"
+        here, there = variables.dtype_of(ours.value), dtypes[theirs.keys[""]]
+        if here is not there:
+            if not (_is_number(here) and _is_number(there)):
+                return f"is {there.name} in the file, {here.name} here"
+            self.casts[ours] = here
+        return None
+
     def _optimizer_problem(self, ours: Live, theirs: Saved) -> str | None:
         here, there = ours.algorithm or "", theirs.algorithm or ours.algorithm or ""
         if self.match.generation is None:
@@ -162,22 +181,6 @@ class Verdict:
             mismatched=[node.path for node in (*self.mismatched, *undecided)],
             ignored=list(dict.fromkeys(ignored)),
         )
-
-
-def _tensor_problem(ours: Live, theirs: Saved, dtypes: dict[str, Any]) -> str | None:
-    if ours.state:
-        return None  # Only the values can tell.
-    if len(theirs.keys) != 1 or "" not in theirs.keys:
-        return "is a variable here, and other state in the file"
-    shape = variables.shape_of(ours.value)
-    if shape != theirs.shape and not tf.TensorShape(shape).is_compatible_with(
-        theirs.shape
-    ):
-        return f"is {theirs.shape} in the file, {shape} here"
-    here, there = variables.dtype_of(ours.value), dtypes[theirs.keys[""]]
-    if here is not there and not (_is_number(here) and _is_number(there)):
-        return f"is {there.name} in the file, {here.name} here"
-    return None
 
 
 def _is_number(dtype: Any) -> bool:

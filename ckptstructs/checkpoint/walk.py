@@ -4,11 +4,8 @@ import re
 import types
 from typing import Any
 
-import tensorflow as tf
-
 from ckptstructs.checkpoint import labels
 from ckptstructs.checkpoint.graph import Node, check_count
-from ckptstructs.errors import CheckpointError, shortened
 from ckptstructs.frameworks import (
     anatomy,
     layers,
@@ -65,6 +62,12 @@ class Walk:
 
     def models(self) -> list[Any]:
         return [n.value for n in self.of_kind(Kind.LAYER) if layers.is_model(n.value)]
+
+    def release(self) -> None:
+        """Lets go of the objects now, since the nodes themselves are in cycles."""
+        for node in self.nodes:
+            node.value = None
+        self._substitutes.clear()
 
     def _node(self, value: Any, parent: Live, name: str) -> Live:
         node = self._by_id.get(id(value))
@@ -208,29 +211,3 @@ class Walk:
                     "variables that the root does not hold. Put their model in the "
                     'root too, as in {"model": model, "optimizer": optimizer}'
                 )
-
-
-def refuse_unsavable(nodes: list[Live], verb: str) -> None:
-    refused = [node for node in nodes if node.refusal]
-    if refused:
-        reasons = [f"{node.shown}: {node.refusal}" for node in refused]
-        raise CheckpointError(
-            f"Cannot {verb} {shortened(reasons, separator='; ')}. To leave that out on "
-            f"purpose, pass skip={[node.path for node in refused]}."
-        )
-
-
-def session_for(nodes: list[Live], session: Any) -> Any:
-    """The session that holds the values of `nodes`, or None if they are eager."""
-    if tf.inside_function():
-        raise CheckpointError("Save and load outside tf.function, between its calls.")
-    first = next((node.value for node in nodes if node.kind is Kind.VARIABLE), None)
-    if tf.executing_eagerly() if first is None else not variables.in_graph(first):
-        return None
-    session = session or variables.default_session()
-    if session is None:
-        raise CheckpointError(
-            "These variables belong to a tf.Graph. Pass session=, or make this call "
-            "inside `with tf.compat.v1.Session():`."
-        )
-    return session

@@ -36,7 +36,7 @@ def parts(value: Any, without: frozenset[str] = frozenset()) -> Parts:
         named = keras3_attributes.of(value, without)
     else:
         named = [(name, part) for name, part in _tracked(value) if name not in without]
-    return [(name, part) for name, part in named if may_hold_state(part)]
+    return [pair for pair in named if may_hold_state(pair[1])]
 
 
 def may_hold_state(value: Any, outer: tuple[int, ...] = ()) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context, execute
-from tensorflow.python.ops import gen_resource_variable_ops
+from tensorflow.python.framework.ops import EagerTensor
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from ckptstructs.frameworks.active import GENERATION
@@ -46,6 +46,13 @@ def dtype_of(variable: Any) -> Any:
     return _as_dtype(variable._dtype)
 
 
+def saved_dtypes(index: Any) -> dict[str, Any]:
+    """A checkpoint's dtypes, as the same objects that `dtype_of` gives: `==` is slow."""
+    return {
+        key: _as_dtype(int(n)) for key, n in index._GetVariableToDataTypeMap().items()
+    }
+
+
 def short_name(variable: Any) -> str:
     return str(variable.name).split("/")[-1].split(":")[0]
 
@@ -72,6 +79,10 @@ def read(variables: Sequence[Any], session: Any) -> list[Any]:
     stored = [storage(variable) for variable in variables]
     if session is not None:
         return [as_array(value) for value in session.run(stored)]
+    return _read_eagerly(variables, stored)
+
+
+def _read_eagerly(variables: Sequence[Any], stored: list[Any]) -> list[Any]:
     values: list[Any] = [None] * len(stored)
     by_device: dict[str, list[int]] = {}
     for index, raw in enumerate(stored):
@@ -128,11 +139,15 @@ def replace(pending: list[tuple[Any, Any]], undo: list[tuple[Any, Any]]) -> None
     stored = [storage(variable) for variable, _ in pending]
     # Each replica is kept apart: reading them as one would be a collective.
     parts = [part for raw in stored if raw is not None for part in _replicas(raw)]
-    undo.extend(zip(parts, read(parts, None), strict=True))
+    undo.extend(zip(parts, _read_eagerly(parts, parts), strict=True))
+    eager = context.context()
     while pending:
         (variable, value), raw = pending.pop(), stored.pop()
-        if type(raw) is ResourceVariable:
-            gen_resource_variable_ops.assign_variable_op(raw._handle, value)
+        if type(raw) is ResourceVariable and type(value) is EagerTensor:
+            attributes = ("dtype", value._datatype_enum())
+            execute.execute(
+                b"AssignVariableOp", 0, [raw._handle, value], attributes, eager
+            )
         elif raw is not None:
             raw.assign(value)
         else:

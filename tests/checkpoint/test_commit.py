@@ -15,7 +15,6 @@ import pytest
 import tensorflow as tf
 
 from ckptstructs import load_weights, save_weights
-from tests.support import python
 
 SMALL, SHARDED = 10, 3_000_000
 
@@ -47,23 +46,9 @@ def write_forever(path, first):
         print(number, flush=True)
 
 
-@pytest.fixture
-def start_writer(path):
-    started = []
-
-    def start(first):
-        call = f"write_forever({str(path)!r}, {first})"
-        started.append(python("-c", f"from {__name__} import *; {call}"))
-        return started[-1]
-
-    yield start
-    for process in started:
-        process.kill()
-        process.communicate()
-
-
-def test_two_writers_a_reader_and_sigkill(path, start_writer):
-    writers = [start_writer(first) for first in (1_000_000, 2_000_000)]
+def test_two_writers_a_reader_and_sigkill(path, start_python):
+    program = f"from {__name__} import *; write_forever({str(path)!r}, %d)"
+    writers = [start_python("-c", program % first) for first in (1_000_000, 2_000_000)]
     for writer in writers:
         writer.stdout.readline()
     seen, deadline = set(), time.monotonic() + 120

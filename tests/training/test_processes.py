@@ -1,6 +1,7 @@
 """Real processes, ended by real signals."""
 
 import contextlib
+import functools
 import json
 import os
 import random
@@ -12,22 +13,13 @@ import numpy as np
 import pytest
 
 from ckptstructs import CheckpointManager, TrainingCheckpoint, load_weights
-from tests.support import assert_same, python
+from tests.support import assert_same
 from tests.training import scripts
 
 
 @pytest.fixture
-def start():
-    started = []
-
-    def start(name, folder, **options):
-        started.append(python("-m", scripts.__name__, name, folder, **options))
-        return started[-1]
-
-    yield start
-    for process in started:
-        process.kill()
-        process.communicate()
+def start(start_python):
+    return functools.partial(start_python, "-m", scripts.__name__)
 
 
 def test_sigterm_saves_and_ends_the_process(start, tmp_path):
