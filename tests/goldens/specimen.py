@@ -11,12 +11,20 @@ import zlib
 import numpy as np
 import tensorflow as tf
 
-from ckptstructs import List, Mapping, UniqueNameTracker, save_weights
+from ckptstructs import (
+    List,
+    Mapping,
+    TrainingCheckpoint,
+    UniqueNameTracker,
+    save_weights,
+)
 from tests.support import (
     KERAS_3,
     Gain,
     Net,
     Variable,
+    X,
+    Y,
     dense,
     keras,
     ones,
@@ -80,6 +88,25 @@ def write_run(path):
     save_weights(run, path)
 
 
+def fit_in_folder(folder, epochs):
+    """Two batches an epoch, which change nothing. The second epoch scores best."""
+
+    class Score(keras.callbacks.Callback):
+        def on_epoch_end(self, epoch, logs=None):
+            logs["score"] = float(epoch == 1)
+
+    model = randomised(Net(List([dense()])))
+    if not pathlib.Path(folder).exists():
+        numbered(model)
+    model.compile(keras.optimizers.SGD(0.0), "mse")
+    callbacks = [
+        Score(),
+        TrainingCheckpoint(folder, keep=1, monitor="score", mode="max"),
+    ]
+    model.fit(X, Y, batch_size=4, epochs=epochs, verbose=0, callbacks=callbacks)
+    return model
+
+
 def expected(model):
     """Counts upward from a number that the variable's first path fixes."""
     starts, found = {}, {}
@@ -95,6 +122,7 @@ FILES = {
     "v1.keras": lambda path: numbered(new()).save(path),
     "v1-stock": lambda path: tf.train.Checkpoint(model=numbered(new())).write(path),
     "v1-own": write_run,
+    "v1-folder": lambda path: fit_in_folder(path, epochs=3),
 }
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """What an earlier version saved must open, whole, in this one."""
 
+import shutil
+
 import pytest
 import tensorflow as tf
 
@@ -9,6 +11,7 @@ from tests.goldens.specimen import (
     FOLDER,
     OWN_FOLDER,
     expected,
+    fit_in_folder,
     new,
     new_run,
     slots,
@@ -79,3 +82,15 @@ def test_every_stack_writes_the_same_tensors_as_the_goldens(tmp_path):
 
     assert layout(tmp_path / "run") == layout(OWN_FOLDER / "v1-own")
     assert_is_the_golden_run(tmp_path / "run")
+
+
+@pytest.mark.parametrize("written_on", ["keras2", "keras3"])
+def test_a_runs_folder(written_on, tmp_path):
+    folder = shutil.copytree(FOLDER / written_on / "v1-folder", tmp_path / "run")
+    manager = ckptstructs.CheckpointManager({}, folder, monitor="score", mode="max")
+    assert (manager.steps, manager.best_step) == ([4, 6], 4)
+
+    model = fit_in_folder(folder, epochs=4)
+
+    assert_same(expected(model), model)
+    assert (model.history.epoch, manager.steps) == ([3], [4, 8])
