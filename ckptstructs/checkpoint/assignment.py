@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import tensorflow as tf
@@ -12,6 +12,7 @@ from ckptstructs.checkpoint.saved import Saved
 from ckptstructs.checkpoint.verdict import Verdict
 from ckptstructs.checkpoint.walk import Live
 from ckptstructs.frameworks import layers, states, variables
+from ckptstructs.frameworks.constants import Constants
 from ckptstructs.frameworks.kinds import Kind
 
 Values = dict[str, Any]
@@ -66,12 +67,14 @@ def warn_of_differences(verdict: Verdict, values: Values) -> None:
     lossy = []
     for ours, dtype in verdict.casts.items():
         array = _arrays(verdict.loads[ours][0], values)[""]
-        cast = _cast(array, dtype.as_numpy_dtype)
+        narrowed = _cast(array, dtype.as_numpy_dtype)
         # An integer that wraps around also wraps back.
         wrapped = (
-            array.dtype.kind in "iu" and dtype.is_integer and not _equal(cast, array)
+            array.dtype.kind in "iu"
+            and dtype.is_integer
+            and not _equal(narrowed, array)
         )
-        if wrapped or not _equal(_cast(cast, array.dtype), array):
+        if wrapped or not _equal(_cast(narrowed, array.dtype), array):
             lossy.append(f"{ours.path} ({array.dtype} to {dtype.name})")
     if lossy:
         errors.warn(f"Loading loses precision in {errors.shortened(lossy)}.")
@@ -101,7 +104,7 @@ def assign(verdict: Verdict, values: Values, session: Any) -> None:
             pending.append((ours.value, values[saved[0].keys[""]]))
     values.clear()  # So that each is freed as soon as a backend has copied it.
     deriving = [
-        node.value
+        node
         for node in verdict.active
         if node.kind is Kind.LAYER
         and layers.derives_state(node.value)
@@ -111,9 +114,16 @@ def assign(verdict: Verdict, values: Values, session: Any) -> None:
         )
     ]
 
+    owners = [ours.parent for ours in verdict.loads if ours.state and ours.parent]
+    constants = {
+        node: Constants(node.value)
+        for node in cast(list[Live], deriving + owners)
+        if node.kind is Kind.LAYER
+    }
+
     with contextlib.ExitStack() as undo:
-        for layer in deriving:
-            undo.callback(_finalize_quietly, layer)
+        for node in deriving:
+            undo.callback(_finalize_quietly, node.value)
         for state, arrays in others:
             undo.callback(state.write, state.read(session), session)
             state.write(arrays, session)
@@ -123,13 +133,21 @@ def assign(verdict: Verdict, values: Values, session: Any) -> None:
             variables.replace(pending, old)
         else:
             variables.replace_in_session(pending, session)
-        for layer in deriving:
-            layer.finalize_state()
+        for node in deriving:
+            node.value.finalize_state()
         undo.pop_all()
 
     if session is None and tf.executing_eagerly() and (deriving or others):
         for model in verdict.match.live.models():
             layers.retrace(model)
+        if stale := [
+            node.shown for node, held in constants.items() if held.are_still_in_use()
+        ]:
+            errors.warn(
+                f"The load is complete, but a tf.data pipeline, a tf.function or an outer "
+                f"model traced {errors.shortened(stale)} before it, and goes on using the "
+                "old vocabulary or statistics. Make those again, or load first."
+            )
 
 
 def _finalize_quietly(layer: Any) -> None:

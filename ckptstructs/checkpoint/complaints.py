@@ -21,8 +21,8 @@ def mismatch_error(
     prefix: Path, verdict: Verdict, allow_missing: bool, allow_unused: bool
 ) -> MismatchError:
     report = verdict.report(failed=True)
-    missing = [] if allow_missing and verdict.loads else verdict.missing
-    unused = [] if allow_unused and verdict.loads else verdict.unused
+    missing = [] if allow_missing and verdict.loads_a_weight else verdict.missing
+    unused = [] if allow_unused and verdict.loads_a_weight else verdict.unused
     rows = {
         "not built yet": shortened([node.shown for node in verdict.unbuilt]),
         "missing from the file": shortened(report.missing) if missing else "",
@@ -46,21 +46,20 @@ def _advice(verdict: Verdict, missing: list[Node], unused: list[Node]) -> Iterat
     if verdict.unbuilt:
         yield f"Weights exist only once their layers are built. {HOW_TO_BUILD}"
         return
-    if subtree := _likely_subtree(match) if not verdict.loads else None:
+    if subtree := _likely_subtree(match) if not verdict.loads_a_weight else None:
         yield f"The model seems to sit further down. Pass subtree={quoted(subtree)}."
         return
     for rival in verdict.rivals.values():
         positional = [(ours, match.partners[ours][0]) for ours, _ in rival]
         yield (
-            "These layers have made-up names and like shapes, and stand in another order "
-            "than they were created in. If they were created in the same order as "
-            f"before, pass {_rename(rival)}. If they stand in the same places, "
-            f"pass {_rename(positional)}."
+            "These layers have made-up names and like shapes, and may have changed "
+            f"places. If they did, pass {_rename(rival)}. If not, pass "
+            f"{_rename(positional)}."
         )
     ours, theirs = _whole_parts(missing, match), _whole_parts(unused, match)
     if moved := _lookalikes(ours, theirs):
         yield f"If that part was renamed, pass {_rename(moved)}."
-    if not verdict.loads and not verdict.mismatched:
+    if not verdict.loads_a_weight and not verdict.mismatched:
         yield "No weight in the file has a place in the root."
         return
     misfits = [_layer_of(node) for node in verdict.mismatched]
@@ -77,6 +76,11 @@ def _advice(verdict: Verdict, missing: list[Node], unused: list[Node]) -> Iterat
             " For a renamed part, pass rename={...}." if flags and not moved else ""
         )
         yield f"To load the rest, pass skip=[{listed}{more}]{either}.{renaming}"
+    if any(part.label and part.label.family for part in (*ours, *theirs)):
+        yield (
+            "Made-up names do not tell which of several like layers was added or removed, "
+            "so this takes it for the last. If it was another, skip that one instead."
+        )
 
 
 def _rename(pairs: Iterable[tuple[Node, Node]]) -> str:

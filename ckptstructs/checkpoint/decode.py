@@ -140,5 +140,7 @@ class Decoded:
             node: Node = nodes[int(number)]
             node.algorithm, node.is_built = facts["algorithm"], facts["built"]
             node.slots = node.children.pop(SLOTS_EDGE).slots or {}
+        for number, places in notes["places"].items():
+            nodes[int(number)].places = {nodes[int(n)]: at for n, at in places.items()}
         for number in notes["stacks"]:
             nodes[number].stack_layers(pop_stack(nodes[number]))

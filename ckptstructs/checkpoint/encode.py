@@ -36,6 +36,7 @@ class Encoding:
             "chosen_names": {},
             "generated_names": {},
             "stacks": [],
+            "places": {},
             "optimizers": {},
             "optional": {},
         }
@@ -72,6 +73,11 @@ class Encoding:
         edges: dict[str, Node] = {}
         stack = node.stack or {}
         self._notes["stacks"].append(self._ids[node])
+        if node.places:
+            places = {
+                self._ids[n]: at for n, at in node.places.items() if n in self._ids
+            }
+            self._notes["places"][self._ids[node]] = places
         for index, (edge, layer) in enumerate(stack.items()):
             edges[edge] = edges[f"layer-{index}"] = layer
             if layer in self._ids and layer.label:

@@ -32,6 +32,8 @@ class Node:
     # A Sequential or Functional model's layers, each under its edge name on disk.
     stack: dict[str, Node] | None = None
     attribute_names: Collection[str] = ()  # Which of its children are attributes.
+    # In a Functional model, where each layer stands among the names that were chosen.
+    places: dict[Node, str] | None = None
     label: Label | None = None
 
     # Only an optimizer has slots: by slot name and by the variable that they serve.

@@ -1,10 +1,12 @@
 """What a layer's name says about which layer it is."""
 
+import hashlib
+import json
 import re
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from ckptstructs.frameworks import layers
+from ckptstructs.frameworks import layers, wiring
 
 _NUMBERED = re.compile(r"(.*?)(?:_(\d+))?", re.DOTALL)
 
@@ -37,7 +39,22 @@ def of_name(name: str, families: Collection[str] | None) -> Label:
 
 
 def of_layer(layer: Any) -> Label:
-    return of_name(layer.name, (family_of(type(layer).__name__),))
+    cls = type(layer).__name__
+    if cls.endswith("OpLambda"):  # Keras 2 names these after their op.
+        return Label(layer.name)
+    return of_name(layer.name, (family_of(cls), *["input"] * (cls == "InputLayer")))
+
+
+def places(model: Any, by_id: dict[int, Label]) -> dict[int, str]:
+    """For each layer of a Functional model, a digest of the chosen names around it."""
+    names = {key: label.name for key, label in by_id.items() if label.chosen}
+    around = wiring.named_neighbours(model, lambda layer: names.get(id(layer)))
+    return {
+        key: hashlib.sha256(json.dumps(list(map(sorted, sides))).encode()).hexdigest()[
+            :12
+        ]
+        for key, sides in around.items()
+    }
 
 
 def known_families(live_objects: Collection[Any]) -> set[str]:

@@ -88,7 +88,7 @@ def load_weights(
             or verdict.unbuilt
             or (verdict.missing and not allow_missing)
             or (verdict.unused and not allow_unused)
-            or not _loads_more_than_an_optimizer(verdict)
+            or not verdict.loads_a_weight
         ):
             raise mismatch_error(file.prefix, verdict, allow_missing, allow_unused)
         values = file.read(assignment.keys_to_read(verdict))
@@ -127,11 +127,3 @@ def _subtree(root: Saved, subtree: str | None) -> Saved:
         raise graph.no_such_path("subtree", path, "the file", root)
     settle_paths(node)
     return cast(Saved, node)
-
-
-def _loads_more_than_an_optimizer(verdict: Verdict) -> bool:
-    """Any two compiled models share a step count, which alone is no match."""
-    root = verdict.match.live.root
-    if not any(node.kind is Kind.OPTIMIZER for node in verdict.active):
-        return bool(verdict.loads)
-    return any(node in verdict.loads for node in graph.required_tensors(root))

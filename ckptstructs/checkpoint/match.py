@@ -43,9 +43,8 @@ class Match:
         for ours, theirs in renamed:
             self._pair(ours, theirs)
         self._pair_unless_renamed(live.root, saved)
-        for ours, theirs in self.pairs:  # It grows on the way.
-            if ours.children and theirs.children:
-                self._pair_children(ours, theirs)
+        self._waiting_stacks: list[tuple[Live, Saved]] = []
+        self._pair_all_below()
         for ours, theirs in [pair for pair in self.pairs if pair[0].slots]:
             self._pair_slots(ours, theirs)
 
@@ -53,6 +52,16 @@ class Match:
             self.skipped.update(self.partners.get(node, ()))
         # A made-up name may mean another layer in the file, which is then no match.
         self.skipped |= {t for _, t in named if t and t not in self.partners}
+
+    def _pair_all_below(self) -> None:
+        for position, (ours, theirs) in enumerate(
+            self.pairs, 1
+        ):  # It grows on the way.
+            if ours.children and theirs.children:
+                self._pair_children(ours, theirs)
+            # Attributes and keys are the surer guide, so they go first.
+            while position == len(self.pairs) and self._waiting_stacks:
+                self._pair_stacks(*self._waiting_stacks.pop(0))
 
     def _excuse_what_the_file_cannot_have(self) -> None:
         if self.generation == 3:
@@ -105,7 +114,7 @@ class Match:
     def _pair_children(self, ours: Live, theirs: Saved) -> None:
         mine, others = ours.children, theirs.children
         if ours.stack is not None and theirs.stack is not None:
-            self._pair_stacks(ours, theirs)
+            self._waiting_stacks.append((ours, theirs))
             # A made-up layer name in both says nothing, so only attributes are left.
             mine = {name: mine[name] for name in ours.attribute_names}
             others = {name: others[name] for name in theirs.attribute_names}
@@ -149,15 +158,19 @@ class Match:
 
     def _pair_stacks(self, ours: Live, theirs: Saved) -> None:
         (mine, my_minor), (others, other_minor) = map(self._split_stack, (ours, theirs))
-        options: dict[str, Any] = {
-            "is_sequential": layers.is_sequential(ours.value),
-            "skipped": self.skipped,
-            "fits": lambda live, saved: shapes_in(live) == shapes_in(saved),
-        }
-        pairs, rival = stacks.pair(mine, others, **options)
+        pairer = stacks.Pairer(
+            layers.is_sequential(ours.value),
+            self.skipped,
+            lambda live, saved: shapes_in(live) == shapes_in(saved),
+            (ours.places or {}) | (theirs.places or {}),
+        )
+        # Layers that an attribute has paired need no guessing.
+        held = set(others)
+        settled = [(n, p) for n in mine for p in self.partners.get(n, ()) if p in held]
+        pairs, rival = pairer.pair(*stacks.unpaired(mine, others, settled))
         if rival:
             self.rivals[ours] = rival
-        for pair in pairs + stacks.pair(my_minor, other_minor, **options).pairs:
+        for pair in pairs + pairer.pair(my_minor, other_minor).pairs:
             self._pair(*pair)
 
     def _split_stack(self, model: Node) -> tuple[list[Node], list[Node]]:

@@ -1,4 +1,4 @@
-"""Recasts a graph that TensorFlow 1.x or Keras 2 wrote in the terms of our own files."""
+"""Recasts a graph that TensorFlow itself wrote, in the terms of our own files."""
 
 import os
 from collections import Counter
@@ -39,6 +39,9 @@ def modernise(root: Saved, families: set[str]) -> None:
     if root.children.get("root") is root:
         del root.children["root"]
     settle_paths(root)  # Refuses a graph that is too deep, before any real work.
+    # Twice, since a Sequential's layers are those of the Functional model inside it.
+    for node in reach(root) * 2:
+        _number_keras_3_layers(node)
     nodes = cast(list[Saved], reach(root))
     for node in nodes:
         _mark_optional(node)
@@ -52,6 +55,15 @@ def modernise(root: Saved, families: set[str]) -> None:
         _label_layers(node, set(stacks), families)
     for node in stacks:
         node.stack_layers(pop_stack(node))
+
+
+def _number_keras_3_layers(model: Node) -> None:
+    """Keras 3's `tf.train.Checkpoint` reaches a model's layers by its private lists."""
+    if operations := model.children.pop("_operations", None):
+        model.children |= {f"layer-{n}": op for n, op in operations.children.items()}
+    inner = model.children.get("_functional")
+    if inner and any(map(STACK_EDGE.fullmatch, inner.children)):
+        model.children |= model.children.pop("_functional").children
 
 
 def _mark_optional(node: Saved) -> None:
@@ -120,6 +132,12 @@ def _modernise_optimizer(node: Saved, variables: dict[str, list[Saved]]) -> None
             owner = _owner(slot, variables) if position.isdigit() else None
             if owner and (name, owner) not in slots:
                 slots[name, owner] = child.children.pop(position)
+    # Keras 3 lists its slots only here, with nothing to tie them to their variables.
+    listed = edges.get("_variables")
+    if listed and "_trainable_variables" in edges:
+        named = set(node.children.values())
+        listed.children = {n: v for n, v in listed.children.items() if v not in named}
+        node.children["variables"], node.is_built = listed, bool(listed.children)
     node.slots, node.optional = slots, optimizers.HYPERPARAMETERS
 
 

@@ -1,9 +1,12 @@
 """Pairs the layers of a Sequential or Functional model with those in a file.
 
-A name that the user chose decides. The rest go by position or, where that disagrees with
-the order in which Keras numbered them, by whichever of the two fits the shapes.
+A name that the user chose decides, and then the chosen names around a layer. The rest go
+by position or, where that disagrees with the order in which Keras numbered them, by
+whichever of the two fits the shapes.
 """
 
+import dataclasses
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -21,35 +24,76 @@ class Pairing(NamedTuple):
     rival: Pairs
 
 
-def pair(
-    live: list[Node],
-    saved: list[Node],
-    *,
-    is_sequential: bool,
-    skipped: set[Node],
-    fits: Callable[[Node, Node], bool],
-) -> Pairing:
-    named: Pairs = []
-    for label_of in (_own_label, _first_inner_label):
-        named += _by_chosen_name(live, saved, label_of)
-        live, saved = _unpaired(live, saved, named)
-    # A skipped layer holds its place, unless it is the one that was added or removed.
-    if len(live) != len(saved):
-        longer = max(live, saved, key=len)
-        longer[:] = [layer for layer in longer if layer not in skipped]
-    rival: Pairs = []
-    if len(live) != len(saved):
-        rest = _by_family(live, saved, by_number=False)
-    else:
-        rest = _by_position(live, saved)
-        by_number = rest if is_sequential else _by_family(live, saved, by_number=True)
-        if set(by_number) != set(rest):
-            is_whole = len(by_number) == len(rest)
-            if not all(fits(*pair) for pair in rest):
-                rest = by_number if is_whole else rest
-            elif is_whole and all(fits(*pair) for pair in by_number):
-                rival = [pair for pair in by_number if pair not in set(rest)]
-    return Pairing(named + rest, rival)
+@dataclasses.dataclass
+class Pairer:
+    """Pairs the layers of one live model and one saved model."""
+
+    is_sequential: bool
+    skipped: set[Node]
+    fits: Callable[[Node, Node], bool]
+    # `Node.places` of both models. Old files have none.
+    places: dict[Node, str]
+
+    def pair(self, live: list[Node], saved: list[Node]) -> Pairing:
+        named: Pairs = []
+        for label_of in (_own_label, _first_inner_label):
+            named += _by_chosen_name(*unpaired(live, saved, named), label_of)
+        found = Pairing(list(named), [])
+        ours, theirs = (
+            _grouped(side, lambda layer: [self.places.get(layer)])
+            for side in unpaired(live, saved, named)
+        )
+        for place in ours:
+            if place and len(ours[place]) == len(theirs[place]):
+                self._by_order(ours[place], theirs[place], found)
+        self._by_order(*unpaired(live, saved, found.pairs), found)
+        is_wiring_known = self.is_sequential or all(
+            layer in self.places for layer in saved
+        )
+        if not (is_wiring_known or found.rival):
+            found.rival.extend(
+                self._twins_in_doubt(live, saved, named, dict(found.pairs))
+            )
+        return found
+
+    def _by_order(self, live: list[Node], saved: list[Node], found: Pairing) -> None:
+        # A skipped layer holds its place, unless it is the one that was added or removed.
+        if len(live) != len(saved):
+            longer = max(live, saved, key=len)
+            longer[:] = [layer for layer in longer if layer not in self.skipped]
+        if len(live) != len(saved):
+            found.pairs.extend(_by_family(live, saved, by_number=False))
+            return
+        pairs = _by_position(live, saved)
+        by_number = (
+            pairs if self.is_sequential else _by_family(live, saved, by_number=True)
+        )
+        differing = set(by_number) - set(pairs)
+        if differing and len(by_number) == len(pairs):
+            if not all(self.fits(*pair) for pair in pairs):
+                pairs = by_number
+            elif all(self.fits(*pair) for pair in by_number):
+                found.rival.extend(pair for pair in by_number if pair in differing)
+        found.pairs.extend(pairs)
+
+    def _twins_in_doubt(
+        self,
+        live: list[Node],
+        saved: list[Node],
+        named: Pairs,
+        partner: dict[Node, Node],
+    ) -> Pairs:
+        """If named layers changed places, so may the unnamed twins on their branches."""
+        by_name, position = dict(named), {layer: n for n, layer in enumerate(saved)}
+        order = [position[by_name[layer]] for layer in live if layer in by_name]
+        if order == sorted(order):
+            return []
+        for one, other in itertools.pairwise(live):
+            if all(n in partner and n not in by_name for n in (one, other)):
+                swapped = [(one, partner[other]), (other, partner[one])]
+                if all(self.fits(*pair) for pair in swapped):
+                    return swapped
+        return []
 
 
 def _own_label(layer: Node) -> Label:
@@ -96,7 +140,7 @@ def _by_chosen_name(
     ]
 
 
-def _unpaired(
+def unpaired(
     live: list[Node], saved: list[Node], pairs: Pairs
 ) -> tuple[list[Node], list[Node]]:
     taken = {layer for both in pairs for layer in both}
@@ -128,7 +172,7 @@ def _by_family(live: list[Node], saved: list[Node], *, by_number: bool) -> Pairs
     for family, ours in families(live).items():
         if not by_number or len(ours) == len(theirs[family]):
             pairs += _by_position(ours, theirs[family])
-    live, saved = _unpaired(live, saved, pairs)
+    live, saved = unpaired(live, saved, pairs)
     if len(live) != len(saved):
         # With layers added or removed, position tells only of those that have no name.
         saved = [layer for layer in saved if not _own_label(layer).name]

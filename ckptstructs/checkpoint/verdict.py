@@ -65,6 +65,20 @@ class Verdict:
             if any(ours in in_play for ours, _ in pairs) and model in partners
         }
 
+    @property
+    def loads_a_weight(self) -> bool:
+        """Any two compiled models share a step count, which alone is no match."""
+        compiled = [
+            child
+            for node in self.active
+            if "optimizer" in node.optional
+            and (child := node.children.get("optimizer"))
+        ]
+        reached = (
+            graph.reach(self.match.live.root, compiled) if compiled else self.loads
+        )
+        return any(node in self.loads for node in reached)
+
     def _unmatched(self, nodes: Sequence[Node], blocked: set[Node]) -> list[Node]:
         """An optional part that is on both sides must match in full."""
         if all(node in self._used for node in nodes if node.is_tensor):

@@ -110,6 +110,8 @@ class Walk:
                 is_free = attributes.get(inner.name, id(inner)) == id(inner)
                 stack[edge] = self._node(inner, node, inner.name if is_free else edge)
                 stack[edge].label = labels.of_layer(inner)
+            if not layers.is_sequential(layer):
+                node.places = self._places(layer, stacked)
         self._add(node, parts)
         if stacked is not None:
             node.stack_layers(stack)
@@ -124,6 +126,11 @@ class Walk:
             for name, child in node.children.items():
                 if child.kind is Kind.SEED_GENERATOR or name in ("states", "_states"):
                     node.optional |= {name}
+
+    def _places(self, model: Any, stacked: list[Any]) -> dict[Node, str]:
+        nodes = [self._by_id[id(layer)] for layer in stacked]
+        found = labels.places(model, {id(n.value): n.label for n in nodes if n.label})
+        return {node: found.get(id(node.value), "") for node in nodes}
 
     def _visit_other(self, node: Live) -> None:
         value = node.value

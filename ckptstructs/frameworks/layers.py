@@ -86,7 +86,7 @@ def named_parts(layer: Any) -> anatomy.Parts:
             if not name.startswith(("layer-", "layer_with_weights-"))
         ]
     if "IndexLookup" in classes:
-        parts = anatomy.parts(layer, LOOKUP_SCRATCH)
+        parts = anatomy.parts(layer, LOOKUP_SCRATCH | {"lookup_table"})
         return [*parts, ("vocabulary", states.Vocabulary(layer))]
     if "Discretization" in classes and layer.num_bins is not None:
         parts = anatomy.parts(layer, frozenset({"summary"}))

@@ -1,18 +1,25 @@
 """`TrainingCheckpoint`: makes `fit` save as it goes, and resume by itself."""
 
+import weakref
+from pathlib import Path
 from typing import Any, Literal
 
 from ckptstructs import errors
 from ckptstructs.checkpoint import graph, location
 from ckptstructs.checkpoint.complaints import HOW_TO_BUILD
 from ckptstructs.checkpoint.walk import Walk
-from ckptstructs.errors import ArgumentError, CheckpointError
+from ckptstructs.errors import ArgumentError, CheckpointError, MismatchError
 from ckptstructs.frameworks import fitting
 from ckptstructs.frameworks.kinds import Kind
 from ckptstructs.training.folder import Folder, Record
 from ckptstructs.training.ranking import Ranking, whole_number
 from ckptstructs.training.run import Run
 from ckptstructs.training.sigterm import HeldSigterm
+
+# The folder and step at which each model's last `fit` in this process ended.
+_ENDED_AT: weakref.WeakKeyDictionary[Any, tuple[Path, int]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 class TrainingCheckpoint(fitting.Callback):
@@ -56,7 +63,7 @@ class TrainingCheckpoint(fitting.Callback):
         layers = Walk(self.model).of_kind(Kind.LAYER)
         self._unbuilt = not all(node.value.built for node in layers)
         self._weights_at_start = _count_weights(self.model)
-        step = self._run.restore(None, self._prepare_to_resume)
+        step = self._resume()
         self._step = self._first_step = step or 0
         if step is not None:
             self._unbuilt = False
@@ -64,11 +71,28 @@ class TrainingCheckpoint(fitting.Callback):
             if self._epoch >= (self.params.get("epochs") or self._epoch + 1):
                 errors.warn(
                     f"The run in {self._folder.path} has finished its {self._epoch} "
-                    "epochs, so this fit only restores it. To train on, raise epochs; "
+                    "epochs, so this fit trains nothing. To train on, raise epochs; "
                     "to start over, use another folder."
                 )
         if not self._run.workers.are_several:
             self._sigterm = HeldSigterm()
+
+    def _resume(self) -> int | None:
+        # After a `fit` that ended well, the model is as the newest step or as the user
+        # has changed it since, with a lower learning rate for one. Loading would undo that.
+        folder, step = _ENDED_AT.pop(self.model, (None, None))
+        records = self._run.records() if folder == self._folder.path else {}
+        if step is not None and step == max(records, default=None):
+            self._prepare_to_resume(records[step])
+            return step
+        try:
+            return self._run.restore(None, self._prepare_to_resume)
+        except MismatchError as error:
+            advice = (
+                "Those are arguments of load_weights. To train a changed model, load it "
+                "with that first, and give TrainingCheckpoint a new folder."
+            )
+            raise MismatchError(f"{error}\n{advice}", error.report) from None
 
     def _prepare_to_resume(self, record: Record) -> None:
         if "progress" not in record:
@@ -119,6 +143,7 @@ class TrainingCheckpoint(fitting.Callback):
         if self._sigterm and self._sigterm.received:
             self._sigterm.deliver()
         self._release_sigterm()
+        _ENDED_AT[self.model] = (self._folder.path, self._step)
 
     def _save(self, metrics: dict[str, float] | None = None) -> None:
         self._build_config = self._build_config or fitting.build_config(self.model)

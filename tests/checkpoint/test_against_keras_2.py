@@ -295,3 +295,15 @@ def test_a_cudnn_layer_is_refused_by_name(name, path):
             allow_missing=True,
             allow_unused=True,
         )
+
+
+def test_unnamed_twins_beside_named_layers_that_changed_places(path):
+    def make(keras, keys):
+        x, dense = keras.Input((3,)), keras.layers.Dense
+        return keras.Model(x, [dense(1, name=key)(dense(3)(x)) for key in keys])
+
+    make(old, "ab").save_weights(str(path))
+
+    load_weights(make(new, "ab"), path)
+    with pytest.raises(MismatchError, match="may have changed places"):
+        load_weights(make(new, "ba"), path)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from ckptstructs import MismatchError, load_weights, save_weights
+from ckptstructs import CheckpointWarning, MismatchError, load_weights, save_weights
 from tests.support import X, keras, needs_tensorflow, to_numpy
 
 pytestmark = pytest.mark.stack
@@ -92,3 +92,20 @@ def test_a_table_of_another_type(path):
 
     with pytest.raises(MismatchError, match="table holds"):
         load_weights({"table": table(tf.int64, tf.int64, -1)}, path)
+
+
+@needs_tensorflow
+@pytest.mark.parametrize(
+    "make", [layers.IntegerLookup, lambda: layers.Normalization(None)]
+)
+def test_a_pipeline_that_was_traced_before_the_load(make, path):
+    source, target = make(), make()
+    source.adapt(np.array([5, 5, 7]))
+    target.adapt(np.array([7, 7, 5]))
+    pipeline = tf.data.Dataset.from_tensors([5, 7]).map(target)
+    load_weights(target, save_weights(target, path))
+
+    with pytest.warns(CheckpointWarning, match="goes on using the old") as caught:
+        load_weights(target, save_weights(source, path))
+    assert __file__ in [warning.filename for warning in caught]
+    assert not np.array_equal(next(iter(pipeline)), target([5, 7]))

@@ -19,7 +19,18 @@ from ckptstructs import (
     save_weights,
 )
 from ckptstructs.checkpoint import paths
-from tests.support import Net, X, assert_same, dense, keras, randomised, values
+from tests.support import (
+    KERAS_3,
+    Net,
+    X,
+    assert_same,
+    dense,
+    keras,
+    needs_tensorflow,
+    random_like,
+    randomised,
+    values,
+)
 
 
 def heads(**widths):
@@ -330,3 +341,78 @@ def test_reordered_branches_of_other_shapes_are_not(path):
     load_weights(target, save_weights(source, path))
 
     np.testing.assert_array_equal(target(X), source(X))
+
+
+def towers(keys, naming):
+    """Each key has an input, two layers and an output. `naming` says which carry it."""
+    inputs, outputs, held = {}, {}, {}
+    for key in keys:
+        inputs[key] = keras.Input((3,), name=key if naming == "inputs" else None)
+        held[key] = [dense(), dense(name=key if naming == "heads" else None)]
+        outputs[key] = held[key][1](held[key][0](inputs[key]))
+    model = keras.Model(
+        list(inputs.values()), outputs if naming == "keys" else list(outputs.values())
+    )
+    if naming == "attribute":
+        model = Towers(list(inputs.values()), list(outputs.values()), held)
+    for weight in model.weights:
+        weight.assign(random_like(weight))
+    return model, held
+
+
+class Towers(keras.Model):
+    def __init__(self, inputs, outputs, held):
+        super().__init__(inputs, outputs)
+        self.held = held
+
+
+@pytest.mark.stack
+@pytest.mark.parametrize("naming", ["inputs", "heads", "keys", "attribute"])
+def test_unnamed_layers_stay_on_their_named_branch(naming, path):
+    (source, saved), (target, loaded) = towers("ab", naming), towers("ba", naming)
+    load_weights(target, save_weights(source, path))
+
+    assert_same(saved, loaded)
+
+
+def test_a_new_branch_leaves_the_others_in_place(path):
+    (source, saved), (target, loaded) = towers("ab", "heads"), towers("cba", "heads")
+    load_weights(target, save_weights(source, path), allow_missing=True)
+
+    assert_same(saved, {key: loaded[key] for key in saved})
+
+
+def test_an_optimizer_alone_is_no_match(path):
+    source, target = (sequence(dense(name=name)) for name in "ab")
+    for model in (source, target):
+        model.compile("adam", "mse")
+    error = refused(
+        target, save_weights(source, path), allow_missing=True, allow_unused=True
+    )
+
+    assert "No weight in the file has a place" in str(error)
+    assert suggested(error, "rename") == {"rename": {"a": "b"}}
+
+
+def test_the_message_does_not_claim_to_know_which_layer_was_added(path):
+    save_weights(sequence(dense()), path)
+
+    assert "If it was another" in str(refused(sequence(dense(), dense()), path))
+
+
+@pytest.mark.stack
+@needs_tensorflow
+@pytest.mark.parametrize(
+    "make", [lambda: sequence(dense(), dense()), lambda: branches(dense(), dense(), 0)]
+)
+def test_what_a_stock_checkpoint_holds(make, path):
+    source, target = make(), make()
+    source.compile("adam", "mse")
+    source.train_on_batch(X, np.zeros(source(X).shape))
+    tf.train.Checkpoint(source).write(str(path))
+
+    load_weights(target, path)
+    assert_same(source, target)
+    if KERAS_3:
+        target.compile("adam", "mse")
+        assert 'skip=["optimizer"' in str(refused(target, path))

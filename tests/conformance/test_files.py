@@ -45,7 +45,10 @@ def weights_h5(source, target, folder):
 def sharded_weights(source, target, folder):
     if "max_shard_size" not in inspect.signature(source.save_weights).parameters:
         pytest.skip("this Keras does not shard")
-    source.save_weights(str(folder / "net.weights.json"), max_shard_size=40 / 2**30)
+    # As small as the largest item allows, which is a kernel or a container's keys.
+    size = 800 if len(source.weights) > 25 else 40
+    source.save_weights(str(folder / "net.weights.json"), max_shard_size=size / 2**30)
+    assert len(list(folder.glob("*.h5"))) > 1
     target.load_weights(str(folder / "net.weights.json"))
 
 

@@ -85,7 +85,7 @@ def worker(folder):
             optimizer.apply_gradients(
                 zip(tape.gradient(loss, weights), weights, strict=True)
             )
-            root["seen"].update_state(x)
+            root["seen"].update_state(tf.reshape(x, [-1]))
 
         manager = CheckpointManager(root, f"{folder}/{name}")
         distributed_step = tf.function(lambda: strategy.run(step), autograph=False)

@@ -188,3 +188,16 @@ def test_a_managers_folder_is_not_resumed(tmp_path):
 
     with pytest.raises(CheckpointError, match="its own folder"):
         train(model, [TrainingCheckpoint(tmp_path)])
+
+
+@on_every_stack
+def test_a_second_fit_keeps_what_was_changed_in_between(tmp_path):
+    model = new_model()
+    train(model, [TrainingCheckpoint(tmp_path)], epochs=1)
+    model.compile(keras.optimizers.SGD(0.25), "mse", jit_compile=False)
+
+    assert train(model, [TrainingCheckpoint(tmp_path)], epochs=2) == [1]
+    assert model.optimizer.learning_rate.numpy() == 0.25
+    assert steps_in(tmp_path) == [4, 8]
+    with pytest.raises(CheckpointError, match="give TrainingCheckpoint a new folder"):
+        train(new_model(), [TrainingCheckpoint(tmp_path)])

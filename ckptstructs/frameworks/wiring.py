@@ -1,0 +1,56 @@
+"""How the layers of a Functional model are connected, on either Keras."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from ckptstructs.frameworks.kinds import generation_of
+
+Names = frozenset[str]
+
+
+def named_neighbours(
+    model: Any, chosen_name: Callable[[Any], str | None]
+) -> dict[int, tuple[Names, Names]]:
+    """For each layer's id, the nearest chosen names before it, and those after it.
+
+    The keys of a dict of inputs or outputs count as names.
+    """
+    by_depth = model._nodes_by_depth
+    calls = [
+        call for depth in sorted(by_depth, reverse=True) for call in by_depth[depth]
+    ]
+    if generation_of(model) == 3:
+        layer_of = {id(call): call.operation for call in calls}
+        inputs, outputs = model._inputs_struct, model._outputs_struct
+    else:
+        layer_of = {id(call): call.layer for call in calls}
+        inputs, outputs = model._nested_inputs, model._nested_outputs
+    names = {key: chosen_name(layer) for key, layer in layer_of.items()}
+    before, after = _keys_by_call(inputs, calls), _keys_by_call(outputs, calls)
+
+    def pass_on(found: dict[int, set[str]], source: Any, target: Any) -> None:
+        if id(source) in found and id(target) in found:
+            name = names[id(source)]
+            found[id(target)] |= {name} if name else found[id(source)]
+
+    for call in calls:
+        for parent in call.parent_nodes:
+            pass_on(before, parent, call)
+    for call in reversed(calls):
+        for parent in call.parent_nodes:
+            pass_on(after, call, parent)
+
+    around: dict[int, tuple[Names, Names]] = {}
+    for key, layer in layer_of.items():  # A shared layer has several calls.
+        earlier, later = around.get(id(layer), (frozenset(), frozenset()))
+        around[id(layer)] = (earlier | before[key], later | after[key])
+    return around
+
+
+def _keys_by_call(ends: Any, calls: Iterable[Any]) -> dict[int, set[str]]:
+    found: dict[int, set[str]] = {id(call): set() for call in calls}
+    for key, tensor in ends.items() if isinstance(ends, dict) else ():
+        if history := getattr(tensor, "_keras_history", None):
+            layer, index, _ = history
+            found.get(id(layer._inbound_nodes[index]), set()).add(str(key))
+    return found
