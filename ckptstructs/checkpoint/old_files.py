@@ -97,7 +97,7 @@ def _is_optimizer(node: Saved) -> bool:
     return (
         node.slots is not None
         or ("iter" in edges and bool(edges & {"learning_rate", "decay"}))
-        or ("_iterations" in edges and "_variables" in edges)
+        or ("_variables" in edges and bool(edges & {"_iterations", "iterations"}))
     )
 
 

@@ -108,4 +108,4 @@ def test_a_pipeline_that_was_traced_before_the_load(make, path):
     with pytest.warns(CheckpointWarning, match="goes on using the old") as caught:
         load_weights(target, save_weights(source, path))
     assert __file__ in [warning.filename for warning in caught]
-    assert not np.array_equal(next(iter(pipeline)), target([5, 7]))
+    assert not np.array_equal(next(iter(pipeline)), target(tf.constant([5, 7])))

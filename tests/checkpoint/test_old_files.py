@@ -41,7 +41,11 @@ def test_gives_the_old_output(case, containers):
 def training_state(case, optimizer):
     model = twin(case)
     model.compile(optimizer, "mse", jit_compile=False)
-    return {"model": model, "optimizer": optimizer, "step": keras.Variable(0)}
+    return {
+        "model": model,
+        "optimizer": optimizer,
+        "step": keras.Variable(0, trainable=False),
+    }
 
 
 @pytest.mark.parametrize("case", TRAINING_STATES)
@@ -58,7 +62,8 @@ def test_the_next_step_is_the_old_runs(case):
 @pytest.mark.parametrize("case", TRAINING_STATES)
 def test_an_optimizer_that_the_root_lacks_is_ignored(case):
     report = load_weights(
-        {"model": twin(case), "step": keras.Variable(0)}, twins.prefix(case)
+        {"model": twin(case), "step": keras.Variable(0, trainable=False)},
+        twins.prefix(case),
     )
 
     assert "optimizer/iterations" in report.ignored

@@ -331,7 +331,7 @@ def test_state_that_cannot_be_saved_is_refused_by_path(make, reason, path):
     "make",
     [
         lambda: Net([dense()]),
-        lambda: {"model": Net(Block(dense())), "step": Variable(0)},
+        lambda: {"model": Net(Block(dense())), "step": Variable(0, trainable=False)},
         lambda: keras.Sequential([dense()]),
         dense,
     ],

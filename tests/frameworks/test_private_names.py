@@ -77,7 +77,6 @@ if KERAS_3:
             "_value",
             "_shape",
             "_dtype",
-            "_path",
             "_constraint",
             "_initialize",
             "_deferred_initialize",
@@ -120,3 +119,11 @@ def test_no_bookkeeping_of_a_used_model_passes_for_state():
 
     assert [name for name, _ in anatomy.parts(net)] == ["parts", "optimizer"]
     assert [name for name, _ in anatomy.parts(net.parts)] == ["kernel", "bias"]
+
+
+@needs_keras_3
+@pytest.mark.skipif(not ON_TENSORFLOW, reason="TensorFlow backend")
+def test_a_raw_variables_path_is_its_key():
+    items = List([tf.Variable(1.0)])
+
+    assert items.weights[0].path == f"{items.name}/key_0"

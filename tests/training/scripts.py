@@ -17,7 +17,7 @@ def new_model(seed=0):
     """Subclassed and unbuilt, the hardest kind to resume."""
     keras.utils.set_random_seed(seed)
     # Keras 2 does not keep the state of its dropout.
-    dropout = [keras.layers.Dropout(0.3)] if KERAS_3 else []
+    dropout = [keras.layers.Dropout(0.3, seed=seed)] if KERAS_3 else []
     model = Net(List([dense(), keras.layers.BatchNormalization(), *dropout, dense()]))
     model.compile(keras.optimizers.Adam(0.01), "mse", jit_compile=False)
     return model

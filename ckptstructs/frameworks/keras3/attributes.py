@@ -36,6 +36,9 @@ _OWN_LISTS = frozenset(
 def of(owner: Any, without: frozenset[str]) -> list[tuple[str, Any]]:
     """The attributes of a layer, metric, optimizer or seed generator, by edge name."""
     attributes = vars(owner)
+    if "_modules" in attributes and "_forward_hooks" in attributes:
+        # torch keeps the attributes that are layers in a dict of its own.
+        attributes = attributes["_modules"] | attributes
     # A layer has some sixty, nearly all plain data. These maps sift them at C speed.
     are_plain = map(STATELESS_TYPES.__contains__, map(type, attributes.values()))
     named = []

@@ -21,7 +21,7 @@ class Proxy(keras.Variable):  # type: ignore[misc]
         )
         self._value = raw
         # Raw variables are mostly all called "Variable", and paths must be unique.
-        self._path = path
+        self.__dict__.update(path=path, _path=path)  # The first is for Keras 3.3.
         self._constraint = raw.constraint
 
     # Keras would allocate storage in one of these, now or after a symbolic build.
