@@ -161,7 +161,7 @@ def memory():
 
 PARTS = {
     "memory": memory,  # First, while no freed memory is lying about.
-    "small": lambda: table("1,000 Dense(32) layers", stack(1_000, 32), 9),
+    "small": lambda: table("1,000 Dense(32) layers", stack(1_000, 32), 15),
     "large": lambda: table("32 Dense(2048) layers", stack(32, 2048), 9),
     "scaling": scaling,
 }

@@ -51,6 +51,7 @@ class Decoded:
 
     Attributes:
         root: The root node.
+        nodes: All nodes, by their numbers in the file.
         generation: The Keras that ckptstructs wrote the file on. None for other writers.
     """
 
@@ -60,11 +61,11 @@ class Decoded:
         protos = object_graph(reader).nodes
         notes = self._notes()
         self.generation: int | None = notes and notes.get("keras")
-        self._nodes = [Saved() for _ in protos]
+        self.nodes = [Saved() for _ in protos]
         try:
-            for node, proto in zip(self._nodes, protos, strict=True):
+            for node, proto in zip(self.nodes, protos, strict=True):
                 self._fill(node, proto)
-            self.root = self._nodes[0]
+            self.root = self.nodes[0]
             if notes:
                 self._apply(notes)
             else:
@@ -89,12 +90,13 @@ class Decoded:
         return notes
 
     def _fill(self, node: Saved, proto: Any) -> None:
-        nodes = self._nodes
-        for edge in proto.children:
+        nodes = self.nodes
+        # A slice is a list. A repeated field's own iterator ends in a costly exception.
+        for edge in proto.children[:]:
             name = edge.local_name
             name = trackables.key_of_edge(name) if "." in name else name
             node.children[name] = nodes[edge.node_id]
-        for attribute in proto.attributes:
+        for attribute in proto.attributes[:]:
             self._add_tensors(node, attribute)
         if not node.is_tensor and proto.slot_variables:
             node.slots = {
@@ -129,7 +131,7 @@ class Decoded:
         return found or {k.removeprefix(key): k for k in shapes if k.startswith(key)}
 
     def _apply(self, notes: dict[str, Any]) -> None:
-        nodes = self._nodes
+        nodes = self.nodes
         for number, name in notes["chosen_names"].items():
             nodes[int(number)].label = labels.Label(name, chosen=True)
         for number, name in notes["generated_names"].items():

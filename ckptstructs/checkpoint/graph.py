@@ -84,6 +84,12 @@ class Node:
         self.attribute_names = attributes.keys()
 
 
+def dismantle(nodes: Iterable[Node]) -> None:
+    """Breaks the cycles, which is quicker than having the collector find them."""
+    for node in nodes:
+        node.parent = None
+
+
 def check_count(count: int) -> None:
     if count > MAX_NODES:
         raise CheckpointError(

@@ -66,7 +66,7 @@ def load_weights(
     rename = dict(rename or {})
     graph.as_paths([*rename, *rename.values()], "rename")
 
-    with reader.opened(path) as file:
+    with reader.opened(path) as file, file.reading_ahead() as read:
         live = Walk(root)
         decoded = Decoded(file, [node.value for node in live.of_kind(Kind.LAYER)])
         saved = _subtree(decoded.root, subtree)
@@ -91,7 +91,7 @@ def load_weights(
             or not verdict.loads_a_weight
         ):
             raise mismatch_error(file.prefix, verdict, allow_missing, allow_unused)
-        values = file.read(assignment.keys_to_read(verdict))
+        values = read(assignment.keys_to_read(verdict))
 
     verdict.mismatched |= assignment.objections(verdict, values, session)
     if verdict.mismatched:
@@ -105,7 +105,9 @@ def load_weights(
     for model in live.models():
         layers.sync_state(model)
     assignment.assign(verdict, values, session)
-    return verdict.report(failed=False)
+    report = verdict.report(failed=False)
+    graph.dismantle([*verdict.match.live.nodes, *decoded.nodes])
+    return report
 
 
 def object_metadata(path: location.PathLike) -> Any:

@@ -6,7 +6,8 @@ import math
 import os
 import re
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,17 @@ import tensorflow as tf
 
 from ckptstructs.checkpoint import location, locks, paths, shards
 from ckptstructs.errors import CorruptCheckpointError
-from ckptstructs.frameworks import variables
+from ckptstructs.frameworks import ops, variables
 
 # TensorFlow quotes damaged bytes in its messages, which then fail to decode.
 _FAILURES = (tf.errors.OpError, RuntimeError, IndexError, UnicodeDecodeError)
 _BUFFERED_TYPES = (tf.float32, tf.float16, tf.float64)
 _SIZES_IN_A_HEAP = range(1 << 20, 32 << 20)
+_SMALL_BYTES = 64 << 10
+_MOST_BYTES_AHEAD = 32 << 20
+_BYTES_PER_TENSOR = 512
+# Of strings and variants, the index does not tell the size.
+_TYPES_AHEAD = {t.as_datatype_enum for t in (*_BUFFERED_TYPES, tf.bfloat16, tf.int8)}
 
 
 class Reader:
@@ -67,6 +73,37 @@ class Reader:
             raise self.damaged("its tensors cannot be read", error) from None
         return {key: tensor for part in parts for key, tensor in part}
 
+    @contextlib.contextmanager
+    def reading_ahead(self) -> Iterator[Callable[[Sequence[str]], dict[str, Any]]]:
+        """Gives a `read` for one use, whose small tensors a thread has fetched meanwhile.
+
+        Their cost is per tensor, as is that of matching, so the one hides the other.
+        """
+        with ThreadPoolExecutor(1) as pool:
+            fetched = shards.start(pool, self._restore_small, _MOST_BYTES_AHEAD)
+
+            def read(keys: Sequence[str]) -> dict[str, Any]:
+                ready = fetched()
+                values = {key: ready[key] for key in keys if key in ready}
+                ready.clear()
+                return values | self.read([key for key in keys if key not in values])
+
+            yield read
+
+    def _restore_small(self, budget: int) -> dict[str, Any]:
+        keys = []
+        for key, dtype in self.dtypes.items():
+            size = self.size(key)
+            if size <= _SMALL_BYTES and dtype.as_datatype_enum in _TYPES_AHEAD:
+                budget -= size + _BYTES_PER_TENSOR
+                if budget < 0:
+                    break
+                keys.append(key)
+        try:
+            return dict(self._restore(keys)) if keys else {}
+        except _FAILURES:
+            return {}  # `read` names the damage, if it is in a tensor that is wanted.
+
     def read_text(self, key: str) -> bytes:
         """A scalar string, without the cost of opening the index again."""
         try:
@@ -101,12 +138,7 @@ class Reader:
         return restored
 
     def _restore(self, keys: list[str]) -> list[tuple[str, Any]]:
-        tensors = tf.raw_ops.RestoreV2(
-            prefix=self._alias,
-            tensor_names=keys,
-            shape_and_slices=[""] * len(keys),
-            dtypes=[self.dtypes[key] for key in keys],
-        )
+        tensors = ops.restore(self._alias, keys, [self.dtypes[key] for key in keys])
         return list(zip(keys, tensors, strict=True))
 
     def _refuse_impossible_sizes(self, keys: Sequence[str], sizes: list[int]) -> None:

@@ -35,24 +35,25 @@ def balanced(sizes: Sequence[int]) -> list[list[int]]:
 
 def run(work: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
     """Calls `work` on every item at once, eagerly and on the CPU."""
-
-    def on_cpu(item: _Item) -> _Result:
-        with variables.eagerly(), tf.device("CPU:0"):
-            return work(item)
-
     first, *others = items
     if not others:
-        return [on_cpu(first)]
+        return [_on_cpu(work, first)]
     with ThreadPoolExecutor(len(others)) as pool:
-        results = [_start(pool, on_cpu, item) for item in others]
-        return [on_cpu(first), *(result() for result in results)]
+        results = [start(pool, work, item) for item in others]
+        return [_on_cpu(work, first), *(result() for result in results)]
 
 
-def _start(
+def _on_cpu(work: Callable[[_Item], _Result], item: _Item) -> _Result:
+    with variables.eagerly(), tf.device("CPU:0"):
+        return work(item)
+
+
+def start(
     pool: ThreadPoolExecutor, work: Callable[[_Item], _Result], item: _Item
 ) -> Callable[[], _Result]:
+    """Starts `work` on another thread. Call the result to wait for what it gives."""
     try:
-        return pool.submit(work, item).result
+        return pool.submit(_on_cpu, work, item).result
     except RuntimeError:
         # No thread can start once Python is exiting, and a save must still finish.
-        return lambda: work(item)
+        return lambda: _on_cpu(work, item)

@@ -47,6 +47,8 @@ class Walk:
         self.root = Live(root)
         self.nodes = [self.root]
         self._by_id = {id(root): self.root}
+        self._by_kind: dict[Kind, list[Live]] = {kind: [] for kind in Kind}
+        self._by_kind[self.root.kind].append(self.root)
         self._substitutes = substitutes or {}
         self._visited = 0
         self._visit_new_nodes()
@@ -58,7 +60,7 @@ class Walk:
             self._refuse_plain_values(root)
 
     def of_kind(self, kind: Kind) -> list[Live]:
-        return [node for node in self.nodes if node.kind is kind]
+        return self._by_kind[kind].copy()
 
     def models(self) -> list[Any]:
         return [n.value for n in self.of_kind(Kind.LAYER) if layers.is_model(n.value)]
@@ -75,6 +77,7 @@ class Walk:
             node = self._by_id[id(value)] = Live(value)
             node.place(parent, name)
             self.nodes.append(node)
+            self._by_kind[node.kind].append(node)
         return node
 
     def _add(self, parent: Live, parts: anatomy.Parts) -> None:

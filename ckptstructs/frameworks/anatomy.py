@@ -20,6 +20,7 @@ Parts = list[tuple[str, Any]]
 
 # Where a `Checkpointable` lists the attributes that were given as `NoDependency`.
 EXEMPT = "_ckptstructs_exempt"
+_LEAVES = (Kind.VARIABLE, Kind.STATELESS)
 _WRAPPED_BY_TENSORFLOW = (list, tuple, dict, OrderedDict)
 
 
@@ -28,7 +29,7 @@ def parts(value: Any, without: frozenset[str] = frozenset()) -> Parts:
     kind = kind_of(value)
     if kind is Kind.CONTAINER:
         return list(value._entries.by_key.items())
-    if kind in (Kind.VARIABLE, Kind.STATELESS):
+    if kind in _LEAVES:
         return []
     if kind in STRUCTURES:
         named = _items(value, kind)

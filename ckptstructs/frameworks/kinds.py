@@ -12,7 +12,7 @@ import tensorflow as tf
 from ckptstructs.frameworks.trackables import Trackable
 
 
-class Kind(enum.Enum):
+class Kind(enum.IntEnum):  # An Enum's hash is slow Python code.
     VARIABLE = enum.auto()
     CONTAINER = enum.auto()
     LAYER = enum.auto()

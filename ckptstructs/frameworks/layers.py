@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from ckptstructs.frameworks import anatomy, states
@@ -25,15 +26,13 @@ LOOKUP_SCRATCH = frozenset(
 )
 
 
-_KERAS_CLASSES: dict[type, tuple[str, ...]] = {}
-
-
-def keras_classes(cls: type) -> tuple[str, ...]:
+def _keras_classes(cls: type) -> tuple[str, ...]:
     """The names of the classes of Keras that `cls` derives from, nearest first."""
-    if cls not in _KERAS_CLASSES:
-        bases = [b for b in cls.__mro__ if b.__module__.startswith(KERAS_PACKAGES)]
-        _KERAS_CLASSES[cls] = tuple(base.__name__ for base in bases)
-    return _KERAS_CLASSES[cls]
+    bases = [base for base in cls.__mro__ if base.__module__.startswith(KERAS_PACKAGES)]
+    return tuple(base.__name__ for base in bases)
+
+
+keras_classes: Callable[[type], tuple[str, ...]] = functools.cache(_keras_classes)
 
 
 def is_model(value: Any) -> bool:
@@ -120,6 +119,7 @@ def private_stores(layer: Any) -> list[str]:
     return stores
 
 
+@functools.cache
 def _is_users(method: Any) -> bool:
     return method is not None and not method.__module__.startswith(KERAS_PACKAGES)
 

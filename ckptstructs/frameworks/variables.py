@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.eager import context, execute
+from tensorflow.python.eager import context
 from tensorflow.python.framework.ops import EagerTensor
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
+from ckptstructs.frameworks import ops
 from ckptstructs.frameworks.active import GENERATION
 from ckptstructs.frameworks.kinds import Kind, generation_of, kind_of
 
@@ -23,7 +24,9 @@ _as_dtype = functools.cache(tf.as_dtype)
 def storage(variable: Any) -> Any:
     """The `tf.Variable` that holds the value, or None on JAX and torch."""
     if generation_of(variable) == 3:
-        return variable._value if kind_of(variable._value) is Kind.VARIABLE else None
+        raw = variable._value
+        is_raw = type(raw) is ResourceVariable or kind_of(raw) is Kind.VARIABLE
+        return raw if is_raw else None
     # Under mixed precision, Keras 2 wraps each variable in one that casts.
     return variable._variable if "_variable" in variable.__dict__ else variable
 
@@ -82,35 +85,18 @@ def read(variables: Sequence[Any], session: Any) -> list[Any]:
     return _read_eagerly(variables, stored)
 
 
-def _read_eagerly(variables: Sequence[Any], stored: list[Any]) -> list[Any]:
-    values: list[Any] = [None] * len(stored)
-    by_device: dict[str, list[int]] = {}
-    for index, raw in enumerate(stored):
-        if type(raw) is ResourceVariable:
-            by_device.setdefault(raw._handle.device, []).append(index)
-        elif raw is None:
-            dtype = dtype_of(variables[index]).as_numpy_dtype
-            values[index] = np.asarray(variables[index].numpy(), dtype)
-        elif _is_combined_on_read(raw):
-            values[index] = raw.read_value()
-        else:
-            values[index] = _replicas(raw)[0].read_value()
-    for indices in by_device.values():
-        plain = [stored[index] for index in indices]
-        for index, value in zip(indices, _read_in_one_op(plain), strict=True):
-            values[index] = value
-    return values
+def _read_eagerly(variables: Sequence[Any], stored: Sequence[Any]) -> list[Any]:
+    plain = iter(ops.read_variables([r for r in stored if type(r) is ResourceVariable]))
+    return [
+        next(plain) if type(raw) is ResourceVariable else _read_one(variable, raw)
+        for variable, raw in zip(variables, stored, strict=True)
+    ]
 
 
-def _read_in_one_op(raws: list[Any]) -> Any:
-    dtypes = [raw._dtype.as_datatype_enum for raw in raws]
-    return execute.execute(
-        b"_ReadVariablesOp",
-        len(raws),
-        [raw._handle for raw in raws],
-        ("N", len(raws), "dtypes", dtypes),
-        context.context(),
-    )
+def _read_one(variable: Any, raw: Any) -> Any:
+    if raw is None:
+        return np.asarray(variable.numpy(), dtype_of(variable).as_numpy_dtype)
+    return (raw if _is_combined_on_read(raw) else _replicas(raw)[0]).read_value()
 
 
 def _replicas(raw: Any) -> Sequence[Any]:
@@ -136,23 +122,23 @@ def replace(pending: list[tuple[Any, Any]], undo: list[tuple[Any, Any]]) -> None
 
     On TensorFlow the old and new values change places without a copy.
     """
-    stored = [storage(variable) for variable, _ in pending]
-    # Each replica is kept apart: reading them as one would be a collective.
-    parts = [part for raw in stored if raw is not None for part in _replicas(raw)]
-    undo.extend(zip(parts, _read_eagerly(parts, parts), strict=True))
-    eager = context.context()
+    raws, values = [], []
     while pending:
-        (variable, value), raw = pending.pop(), stored.pop()
+        variable, value = pending.pop()
+        raw = storage(variable)
         if type(raw) is ResourceVariable and type(value) is EagerTensor:
-            attributes = ("dtype", value._datatype_enum())
-            execute.execute(
-                b"AssignVariableOp", 0, [raw._handle, value], attributes, eager
-            )
+            raws.append(raw)
+            values.append(value)
         elif raw is not None:
+            # Each replica is kept apart: reading them as one would be a collective.
+            parts = _replicas(raw)
+            undo.extend(zip(parts, _read_eagerly(parts, parts), strict=True))
             raw.assign(value)
         else:
             undo.append((variable, variable.numpy()))
             variable.assign(as_array(value))
+    undo.extend(zip(raws, ops.read_variables(raws), strict=True))
+    ops.assign(raws, values)
 
 
 def replace_in_session(pending: list[tuple[Any, Any]], session: Any) -> None:

@@ -213,6 +213,18 @@ def test_the_damaged_tensor_is_named(path):
         )
 
 
+def test_damage_in_a_skipped_tensor_is_no_obstacle(path):
+    marked = np.frombuffer(b"M" * 8, "float32")
+    save_weights({"good": tf.Variable(1.0), "bad": tf.Variable(marked)}, path)
+    data_file(path).write_bytes(
+        data_file(path).read_bytes().replace(b"M" * 8, b"N" * 8)
+    )
+    target = {"good": tf.Variable(0.0)}
+
+    assert load_weights(target, path, skip="bad").loaded == ["good"]
+    assert target["good"].numpy() == 1
+
+
 def write_graph(path, edges, **extra):
     proto = ckptstructs.CheckpointableObjectGraph()
     for target in edges:

@@ -391,3 +391,16 @@ def test_tensors_large_enough_for_several_threads(path):
     load_weights(target, save_weights(source, path))
 
     assert_same(source, target)
+
+
+@pytest.mark.stack
+def test_more_small_tensors_than_are_read_ahead(path):
+    def make():
+        # Each is 64 KiB, but for every hundredth, which is too large to count as small.
+        sizes = [2**14 + (n % 100 == 0) for n in range(600)]
+        return [tf.Variable(tf.random.normal([size])) for size in sizes]
+
+    source, target = make(), make()
+    load_weights(target, save_weights(source, path, fsync=False))
+
+    assert_same(source, target)

@@ -57,7 +57,8 @@ USED = {
             "_distribute_strategy",
         ],
     ),
-    "tensor": (lambda: tf.ones(1), ["_numpy", "_num_elements"]),
+    "tensor": (lambda: tf.ones(1), ["_numpy", "_num_elements", "_datatype_enum"]),
+    "dtype": (lambda: tf.float32, ["_type_enum"]),
     "lookup": (
         keras.layers.StringLookup,
         [

@@ -1,7 +1,6 @@
 """Tells the attributes that hold a Keras 3 object's state from Keras's bookkeeping."""
 
-import itertools
-import operator
+import functools
 from typing import Any
 
 from ckptstructs.frameworks.kinds import STATELESS_TYPES, Kind, kind_of
@@ -39,18 +38,22 @@ def of(owner: Any, without: frozenset[str]) -> list[tuple[str, Any]]:
     if "_modules" in attributes and "_forward_hooks" in attributes:
         # torch keeps the attributes that are layers in a dict of its own.
         attributes = attributes["_modules"] | attributes
-    # A layer has some sixty, nearly all plain data. These maps sift them at C speed.
-    are_plain = map(STATELESS_TYPES.__contains__, map(type, attributes.values()))
     named = []
-    for name in itertools.compress(attributes, map(operator.not_, are_plain)):
-        if name in _BOOKKEEPING or name in without:
-            continue
+    for name in _candidates(tuple(attributes), without):
         value = attributes[name]
+        if type(value) in STATELESS_TYPES:
+            continue
         if name[:1] != "_":
             named.append((name, value))
         elif not (name in _OWN_LISTS and type(value) is list):
             named.append((_public_name(owner, name, value), value))
     return named
+
+
+@functools.lru_cache
+def _candidates(names: tuple[str, ...], without: frozenset[str]) -> list[str]:
+    """Layers of one class have the same sixty names, and each value costs a cache miss."""
+    return [name for name in names if name not in _BOOKKEEPING and name not in without]
 
 
 def _public_name(owner: Any, name: str, value: Any) -> str:

@@ -1,0 +1,54 @@
+"""Eager ops without their Python wrappers, which cost more than small tensors do."""
+
+import functools
+import itertools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python import pywrap_tfe
+from tensorflow.python.eager import context, core, execute
+
+# One op's cost per variable grows with their number.
+_READS_PER_OP = 128
+
+
+def restore(prefix: str, keys: Sequence[str], dtypes: Sequence[Any]) -> list[Any]:
+    inputs = [tf.constant(prefix), tf.constant(keys), tf.constant([""] * len(keys))]
+    types = [dtype._type_enum for dtype in dtypes]
+    return list(
+        execute.execute(
+            b"RestoreV2", len(keys), inputs, ("dtypes", types), context.context()
+        )
+    )
+
+
+def read_variables(raws: Sequence[Any]) -> list[Any]:
+    """The values of `ResourceVariable`s, in few ops: each takes those of one device."""
+    values = []
+    for _, neighbours in itertools.groupby(raws, operator.attrgetter("_handle.device")):
+        alike = list(neighbours)
+        for start in range(0, len(alike), _READS_PER_OP):
+            some = alike[start : start + _READS_PER_OP]
+            values += execute.execute(
+                b"_ReadVariablesOp",
+                len(some),
+                [raw._handle for raw in some],
+                ("N", len(some), "dtypes", [raw._dtype._type_enum for raw in some]),
+                context.context(),
+            )
+    return values
+
+
+def assign(raws: Sequence[Any], values: Sequence[Any]) -> None:
+    """Hands each `ResourceVariable` its `EagerTensor`. No op does several at once."""
+    eager = context.context()
+    run = functools.partial(
+        pywrap_tfe.TFE_Py_Execute, eager._handle, eager.device_name, b"AssignVariableOp"
+    )
+    try:
+        for raw, value in zip(raws, values, strict=True):
+            run([raw._handle, value], ("dtype", value._datatype_enum()), 0)
+    except core._NotOkStatusException as error:
+        raise core._status_to_exception(error) from None
