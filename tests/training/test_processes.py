@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from ckptstructs import CheckpointManager, TrainingCheckpoint, load_weights
-from tests.support import assert_same
+from tests.support import KERAS_3, assert_same, values
 from tests.training import scripts
 
 
@@ -92,4 +92,8 @@ def test_two_workers_lose_one_and_resume(start, tmp_path):
         np.testing.assert_allclose(
             [seen.total.numpy(), seen.count.numpy()], expected, 1e-5
         )
+    whole, resumed = values(whole), values(resumed)
+    # So are Keras 2's moving mean and variance, which it averages over the replicas.
+    for statistic in () if KERAS_3 else [("model", 1, 2), ("model", 1, 3)]:
+        np.testing.assert_allclose(resumed.pop(statistic), whole.pop(statistic), 1e-5)
     assert_same(whole, resumed)
