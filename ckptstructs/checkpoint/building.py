@@ -1,7 +1,9 @@
 """Builds the optimizers that a file has state for, as late as a load can."""
 
-from typing import Any
+from typing import Any, cast
 
+from ckptstructs.checkpoint import graph
+from ckptstructs.checkpoint.graph import Node
 from ckptstructs.checkpoint.saved import Saved
 from ckptstructs.checkpoint.verdict import Verdict
 from ckptstructs.checkpoint.walk import Live
@@ -36,26 +38,53 @@ def plan(verdict: Verdict) -> Builds:
         owner = next(
             (m for m in models if getattr(m, "optimizer", None) is node.value), None
         )
-        trained = (
-            owner.trainable_variables if owner else _trained_by(theirs, verdict, models)
-        )
+        if owner is None:
+            trained = _trained_by(node.value, theirs, verdict, models)
+        elif not (trained := owner.trainable_variables):
+            # Frozen as a whole since it was compiled, as a GAN's discriminator is.
+            slotted = _with_slots(theirs, verdict)
+            trained = [v for v in owner.weights if variables.identity(v) in slotted]
         if trained:
             builds.append((node.value, list(trained)))
     return builds
 
 
-def _trained_by(theirs: Saved, verdict: Verdict, models: list[Any]) -> list[Any]:
+def _with_slots(theirs: Saved, verdict: Verdict) -> set[Any]:
+    """The identities of the variables that an optimizer, or one inside it, has slots for."""
+    return {
+        variables.identity(ours.value)
+        for optimizer in graph.reach(theirs)
+        for _, variable in optimizer.slots or {}
+        for ours in verdict.match.partners.get(variable, ())
+    }
+
+
+def _tells_what_it_trained(theirs: Node) -> bool:
+    """One without slots does not, and nor does one whose slots could not be tied."""
+    inner = [node for node in graph.reach(theirs)[1:] if node.slots is not None]
+    if inner:
+        return all(map(_tells_what_it_trained, inner))
+    lists = [child.children for child in theirs.children.values()]
+    return bool(theirs.slots) and not any(n.isdigit() for names in lists for n in names)
+
+
+def _trained_by(
+    optimizer: Any, theirs: Saved, verdict: Verdict, models: list[Any]
+) -> list[Any]:
     """The variables that have slots in the file, and any trainable ones that are new."""
-    had_slots = {variable for _, variable in theirs.slots or {}}
-    # Without slots, or with some that could not be tied, there is no telling.
-    all_of_them = not had_slots or any(c.children for c in theirs.children.values())
+    slotted, is_known = _with_slots(theirs, verdict), _tells_what_it_trained(theirs)
+    # Moving averages overwrite their variables, so those must not be guessed at.
+    takes_new = not optimizers.keeps_averages(optimizer)
     chosen = {}
     for node in verdict.match.live.of_kind(Kind.VARIABLE):
-        saved = verdict.loads.get(node, ())
-        if had_slots.intersection(saved) or (
-            node.value.trainable and (all_of_them or not saved)
+        identity, is_new = (
+            variables.identity(node.value),
+            node not in verdict.match.partners,
+        )
+        if identity in slotted or (
+            node.value.trainable and (not is_known or (is_new and takes_new))
         ):
-            chosen[variables.identity(node.value)] = node.value
+            chosen[identity] = node.value
     # In the models' own order, which `optimizer.apply(gradients)` relies on.
     listed = {variables.identity(v): v for m in models for v in m.trainable_variables}
     ordered = {identity: v for identity, v in listed.items() if identity in chosen}
@@ -77,3 +106,13 @@ def build(builds: Builds, session: Any) -> None:
         if session:
             new = map(variables.storage, optimizers.all_variables(optimizer))
             session.run([variable.initializer for variable in new])
+
+
+def start_missing_averages(builds: Builds, verdict: Verdict) -> None:
+    """Keras starts an average at step 0 only. Left at zero, it would shrink its weight."""
+    built = {id(optimizer) for optimizer, _ in builds}
+    for node in verdict.match.live.of_kind(Kind.OPTIMIZER):
+        slots = node.slots or {} if id(node.value) in built else {}
+        for (name, variable), slot in cast(dict[Any, Live], slots).items():
+            if name == optimizers.AVERAGES and slot not in verdict.loads:
+                slot.value.assign(variable.value.numpy())

@@ -105,6 +105,8 @@ def load_weights(
     for model in live.models():
         layers.sync_state(model)
     assignment.assign(verdict, values, session)
+    if session is None:
+        building.start_missing_averages(builds, verdict)
     report = verdict.report(failed=False)
     graph.dismantle([*verdict.match.live.nodes, *decoded.nodes])
     return report

@@ -28,6 +28,8 @@ BOOKKEEPING = frozenset(
 )
 # Variables in legacy optimizers, and plain numbers in the others.
 HYPERPARAMETERS = frozenset({"beta_1", "beta_2", "momentum", "rho", "decay"})
+# The name of the slots that `use_ema` keeps.
+AVERAGES = "model_variables_moving_average"
 
 
 def part_name(attribute: str) -> str:
@@ -66,6 +68,10 @@ def is_built(optimizer: Any) -> bool:
 def hyperparameter(optimizer: Any, name: str) -> float | None:
     value = getattr(_inner(optimizer), name, 0.0 if name == "decay" else None)
     return float(value) if isinstance(value, int | float) else None
+
+
+def keeps_averages(optimizer: Any) -> bool:
+    return bool(getattr(_inner(optimizer), "use_ema", False))
 
 
 def has_idle_momentum(optimizer: Any) -> bool:

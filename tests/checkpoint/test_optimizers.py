@@ -194,3 +194,68 @@ def test_a_failed_load_leaves_the_optimizer_unbuilt(other, path):
 def test_slots_cannot_be_saved_without_their_variables(path):
     with pytest.raises(CheckpointError, match="optimizer: it has slots"):
         save_weights({"optimizer": compiled("adam", steps=1).optimizer}, path)
+
+
+def step_on(optimizer, net):
+    weights = net.trainable_weights
+    optimizer.apply_gradients([(weight * 1.0, weight) for weight in weights])
+
+
+@needs_tensorflow
+@pytest.mark.parametrize("name", ["scaled", "several"])
+def test_a_wrapper_that_trains_one_of_two_models(name, path):
+    if name not in MAKERS:
+        pytest.skip("this Keras has no MultiOptimizer")
+
+    def make():
+        nets = {key: randomised(Net([dense()])) for key in ("trained", "other")}
+        return nets, MAKERS[name]()
+
+    source, target = make(), make()
+    step_on(source[1], source[0]["trained"])
+    load_weights(target, save_weights(source, path))
+    for nets, optimizer in (source, target):
+        step_on(optimizer, nets["trained"])
+
+    assert_same(source[0], target[0])
+
+
+@on_every_stack
+def test_a_model_that_was_frozen_after_it_was_compiled(path):
+    source, target = compiled("adam", steps=2), compiled("adam", "ba")
+    source.trainable = target.trainable = False
+    load_weights(target, save_weights(source, path))
+    source.trainable = target.trainable = True
+
+    assert_same_next_step(source, target)
+
+
+@on_every_stack
+def test_the_moving_average_of_a_new_weight_starts_at_that_weight(path):
+    source = compiled(optimizers.SGD(0.0, use_ema=True), steps=2)
+    target = compiled(optimizers.SGD(0.0, use_ema=True), "abc")
+    load_weights(target, save_weights(source, path), skip="parts/c")
+    before = values(target.parts["c"])
+    target.fit(
+        X, Y, verbose=0
+    )  # It ends by putting each average in its weight's place.
+
+    for key, value in values(target.parts["c"]).items():
+        np.testing.assert_allclose(value, before[key], 1e-5)
+
+
+@needs_tensorflow
+def test_moving_averages_never_overwrite_another_models_weights(path):
+    def make():
+        nets = {key: randomised(Net([dense()])) for key in ("trained", "other")}
+        averaging = optimizers.SGD(use_ema=True, ema_overwrite_frequency=1)
+        return nets | {"optimizer": averaging}
+
+    source, target = make(), make()
+    step_on(source["optimizer"], source["trained"])
+    save_weights(source, path, skip="other")
+    load_weights(target, path, allow_missing=True)
+    before = values(randomised(target["other"]))
+    step_on(target["optimizer"], target["trained"])
+
+    assert_same(before, target["other"])
