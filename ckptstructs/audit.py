@@ -125,7 +125,9 @@ def _swappable_dicts(attribute: str, part: Live) -> Iterator[Finding]:
         inner = dict.fromkeys(node.children.values())
         found += [c for c in inner if c.kind in STRUCTURES and c not in found]
         classes = Counter(
-            child.kind if child.kind is not Kind.LAYER else type(child.value)
+            type(child.value)
+            if child.kind in (Kind.LAYER, Kind.OPTIMIZER)
+            else child.kind
             for child in inner
             if _may_get_weights(child)
         )
@@ -134,7 +136,7 @@ def _swappable_dicts(attribute: str, part: Live) -> Iterator[Finding]:
 
 
 def _may_get_weights(node: Live) -> bool:
-    if node.kind is Kind.VARIABLE:
+    if node.kind in (Kind.VARIABLE, Kind.OPTIMIZER):
         return generation_of(node.value) == 3
     if node.kind in LAYERS and not node.value.built:
         return True

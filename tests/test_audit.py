@@ -197,3 +197,15 @@ def test_no_alarm_on_an_application():
     assert not audit(
         keras.applications.MobileNet((32, 32, 3), alpha=0.25, weights=None)
     )
+
+
+@needs_keras_3
+def test_a_dict_of_optimizers_that_could_swap():
+    def findings(container, second):
+        net = Net(dense())
+        net.steppers = container(a=keras.optimizers.Adam(), b=second)
+        return [finding.path for finding in audit(built(net))]
+
+    assert findings(dict, keras.optimizers.Adam()) == ["steppers"]
+    assert findings(dict, keras.optimizers.SGD()) == []
+    assert findings(Mapping, keras.optimizers.Adam()) == []

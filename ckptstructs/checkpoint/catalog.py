@@ -1,5 +1,6 @@
 """The tensors of any TensorFlow checkpoint, by path, without the model's code."""
 
+from collections import Counter
 from collections.abc import Hashable
 from typing import Any, NamedTuple, cast
 
@@ -68,13 +69,7 @@ def _in_order(root: Saved) -> list[tuple[Saved, Hashable]]:
     pending: list[tuple[Node, tuple[str, ...]]] = [(root, ())]
     while pending:
         node, identities[node] = pending.pop()
-        numbered = [
-            n for n in (node.stack or {}).values() if n.label and n.label.family
-        ]
-        names = {
-            n: f"\0{i}"
-            for i, n in enumerate(filter(graph.holds_required_state, numbered))
-        }
+        names = _numbers_for_made_up_names(node)
         pending += [
             (child, (*identities[node], names.get(child, name)))
             for name, child in reversed(node.children.items())
@@ -85,3 +80,16 @@ def _in_order(root: Saved) -> list[tuple[Saved, Hashable]]:
         for (name, variable), slot in slots:
             identities[slot] = (*identities[node], name, *identities.get(variable, ()))
     return cast(list[tuple[Saved, Hashable]], list(identities.items()))
+
+
+def _numbers_for_made_up_names(model: Node) -> dict[Node, str]:
+    """Counts like with like: which layers keep a seed, or have a name, varies by writer."""
+    counts: Counter[tuple[bool, bool]] = Counter()
+    names = {}
+    for layer in (model.stack or {}).values():
+        is_made_up = not layer.label or not layer.label.name or layer.label.family
+        if is_made_up and any(node.is_tensor for node in graph.reach(layer)):
+            sort = (layer.stack is None, graph.holds_required_state(layer))
+            counts[sort] += 1
+            names[layer] = f"\0{sort}{counts[sort]}"
+    return names

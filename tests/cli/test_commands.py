@@ -12,7 +12,15 @@ import tensorflow as tf
 
 from ckptstructs import dot_graph_from_checkpoint, save_weights
 from ckptstructs.cli.main import main
-from tests.support import OLD_CHECKPOINTS, REPOSITORY, dense, keras, python
+from tests.support import (
+    KERAS_3,
+    OLD_CHECKPOINTS,
+    REPOSITORY,
+    dense,
+    keras,
+    needs_keras_2,
+    python,
+)
 
 needs_dot = pytest.mark.skipif(
     not shutil.which("dot"), reason="Graphviz is not installed"
@@ -143,7 +151,18 @@ def test_no_tolerance_hides_a_nan_or_a_type(other, detail, run, save):
 def test_diff_sees_through_made_up_layer_names(run, tmp_path):
     for name in "ab":
         layers = [dense(kernel_initializer="ones") for _ in range(2)]
+        layers.insert(1, keras.layers.Dropout(0.5, seed=1))
         save_weights(keras.Sequential([keras.Input((3,)), *layers]), tmp_path / name)
+
+    assert run("diff", tmp_path / "a", tmp_path / "b") == f"{4 + KERAS_3} the same\n"
+
+
+@needs_keras_2
+def test_diff_sees_through_the_names_that_an_old_file_lacks(run, tmp_path):
+    inner = keras.Sequential([keras.Input((3,)), dense()])
+    model = keras.Sequential([keras.Input((3,)), inner, dense()])
+    model.save_weights(str(tmp_path / "a"))
+    save_weights(model, tmp_path / "b")
 
     assert run("diff", tmp_path / "a", tmp_path / "b") == "4 the same\n"
 
