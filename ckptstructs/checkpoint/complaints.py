@@ -50,7 +50,8 @@ def _advice(verdict: Verdict, missing: list[Node], unused: list[Node]) -> Iterat
         yield f"The model seems to sit further down. Pass subtree={quoted(subtree)}."
         return
     for rival in verdict.rivals.values():
-        positional = [(ours, match.partners[ours][0]) for ours, _ in rival]
+        contested = {layer for both in rival for layer in both}
+        positional = [both for both in match.pairs if not contested.isdisjoint(both)]
         yield (
             "These layers have made-up names and like shapes, and may have changed "
             f"places. If they did, pass {_rename(rival)}. If not, pass "

@@ -70,7 +70,7 @@ class Decoded:
                 self._apply(notes)
             else:
                 old_files.modernise(self.root, labels.known_families(live_objects))
-        except (LookupError, ValueError, AttributeError):
+        except (LookupError, ValueError, AttributeError, TypeError):
             raise reader.damaged("its object graph is inconsistent") from None
         settle_paths(self.root)
 
@@ -143,6 +143,8 @@ class Decoded:
             node.algorithm, node.is_built = facts["algorithm"], facts["built"]
             node.slots = node.children.pop(SLOTS_EDGE).slots or {}
         for number, places in notes["places"].items():
-            nodes[int(number)].places = {nodes[int(n)]: at for n, at in places.items()}
+            nodes[int(number)].places = {
+                nodes[int(n)]: labels.Place(*at) for n, at in places.items()
+            }
         for number in notes["stacks"]:
             nodes[number].stack_layers(pop_stack(nodes[number]))

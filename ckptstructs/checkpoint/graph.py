@@ -10,7 +10,7 @@ from ckptstructs.checkpoint import paths
 from ckptstructs.errors import ArgumentError, CheckpointError
 
 if TYPE_CHECKING:
-    from ckptstructs.checkpoint.labels import Label
+    from ckptstructs.checkpoint.labels import Label, Place
 
 MAX_DEPTH = 200
 MAX_NODES = 1_000_000
@@ -32,8 +32,7 @@ class Node:
     # A Sequential or Functional model's layers, each under its edge name on disk.
     stack: dict[str, Node] | None = None
     attribute_names: Collection[str] = ()  # Which of its children are attributes.
-    # In a Functional model, where each layer stands among the names that were chosen.
-    places: dict[Node, str] | None = None
+    places: dict[Node, Place] | None = None  # Only a Functional model has them.
     label: Label | None = None
 
     # Only an optimizer has slots: by slot name and by the variable that they serve.

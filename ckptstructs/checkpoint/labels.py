@@ -22,6 +22,16 @@ class Label(NamedTuple):
     aliases: frozenset[str] = frozenset()
 
 
+class Place(NamedTuple):
+    """Where a layer stands in a Functional model."""
+
+    # Digests of the nearest chosen names on either side, or "" where there is none.
+    before: str = ""
+    after: str = ""
+    # How many layers with made-up names of its family come before it.
+    rank: int = 0
+
+
 def family_of(name: str) -> str:
     """What a class name and its snake_case form have in common."""
     family = name.replace("_", "").lower()
@@ -45,16 +55,20 @@ def of_layer(layer: Any) -> Label:
     return of_name(layer.name, (family_of(cls), *["input"] * (cls == "InputLayer")))
 
 
-def places(model: Any, by_id: dict[int, Label]) -> dict[int, str]:
-    """For each layer of a Functional model, a digest of the chosen names around it."""
+def places(model: Any, by_id: dict[int, Label]) -> dict[int, Place]:
     names = {key: label.name for key, label in by_id.items() if label.chosen}
+    families = {key: label.family for key, label in by_id.items()}
     around = wiring.named_neighbours(model, lambda layer: names.get(id(layer)))
+    ranks = wiring.ranks(model, lambda layer: families.get(id(layer)))
     return {
-        key: hashlib.sha256(json.dumps(list(map(sorted, sides))).encode()).hexdigest()[
-            :12
-        ]
-        for key, sides in around.items()
+        key: Place(_digest(before), _digest(after), ranks[key])
+        for key, (before, after) in around.items()
     }
+
+
+def _digest(names: wiring.Names) -> str:
+    text = json.dumps(sorted(names))
+    return hashlib.sha256(text.encode()).hexdigest()[:12] if names else ""
 
 
 def known_families(live_objects: Collection[Any]) -> set[str]:

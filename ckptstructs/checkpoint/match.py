@@ -161,7 +161,7 @@ class Match:
         pairer = stacks.Pairer(
             layers.is_sequential(ours.value),
             self.skipped,
-            lambda live, saved: shapes_in(live) == shapes_in(saved),
+            shapes_in,
             (ours.places or {}) | (theirs.places or {}),
         )
         # Layers that an attribute has paired need no guessing.

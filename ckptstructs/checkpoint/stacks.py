@@ -2,7 +2,8 @@
 
 A name that the user chose decides, and then the chosen names around a layer. The rest go
 by position or, where that disagrees with the order in which Keras numbered them, by
-whichever of the two fits the shapes.
+whichever of the two fits the shapes. Where layers were added or removed, each goes by how
+many of its class come before it.
 """
 
 import dataclasses
@@ -12,7 +13,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from ckptstructs.checkpoint.graph import Node, holds_required_state
-from ckptstructs.checkpoint.labels import Label
+from ckptstructs.checkpoint.labels import Label, Place
 
 Pairs = list[tuple[Node, Node]]
 _UNKNOWN = Label(None)
@@ -30,22 +31,16 @@ class Pairer:
 
     is_sequential: bool
     skipped: set[Node]
-    fits: Callable[[Node, Node], bool]
+    shapes: Callable[[Node], list[str]]
     # `Node.places` of both models. Old files have none.
-    places: dict[Node, str]
+    places: dict[Node, Place]
 
     def pair(self, live: list[Node], saved: list[Node]) -> Pairing:
         named: Pairs = []
         for label_of in (_own_label, _first_inner_label):
             named += _by_chosen_name(*unpaired(live, saved, named), label_of)
         found = Pairing(list(named), [])
-        ours, theirs = (
-            _grouped(side, lambda layer: [self.places.get(layer)])
-            for side in unpaired(live, saved, named)
-        )
-        for place in ours:
-            if place and len(ours[place]) == len(theirs[place]):
-                self._by_order(ours[place], theirs[place], found)
+        self._by_names_around(*unpaired(live, saved, named), found)
         self._by_order(*unpaired(live, saved, found.pairs), found)
         is_wiring_known = self.is_sequential or all(
             layer in self.places for layer in saved
@@ -56,13 +51,35 @@ class Pairer:
             )
         return found
 
+    def fits(self, live: Node, saved: Node) -> bool:
+        return self.shapes(live) == self.shapes(saved)
+
+    def _by_names_around(
+        self, live: list[Node], saved: list[Node], found: Pairing
+    ) -> None:
+        def names_around(layer: Node) -> list[tuple[str, str]]:
+            place = self.places.get(layer)
+            # One that may have been added or removed must not make up the numbers.
+            if place is None or (
+                len(live) != len(saved)
+                and (
+                    layer in self.skipped or _own_label(layer).chosen or not place.after
+                )
+            ):
+                return []
+            return [(place.before, place.after)]
+
+        self._by_groups(live, saved, names_around, found)
+
     def _by_order(self, live: list[Node], saved: list[Node], found: Pairing) -> None:
         # A skipped layer holds its place, unless it is the one that was added or removed.
+        dropped = []
         if len(live) != len(saved):
             longer = max(live, saved, key=len)
+            dropped = [layer for layer in longer if layer in self.skipped]
             longer[:] = [layer for layer in longer if layer not in self.skipped]
         if len(live) != len(saved):
-            found.pairs.extend(_by_family(live, saved, by_number=False))
+            self._in_unequal_numbers(live, saved, dropped, found)
             return
         pairs = _by_position(live, saved)
         by_number = (
@@ -75,6 +92,62 @@ class Pairer:
             elif all(self.fits(*pair) for pair in by_number):
                 found.rival.extend(pair for pair in by_number if pair in differing)
         found.pairs.extend(pairs)
+
+    def _in_unequal_numbers(
+        self, live: list[Node], saved: list[Node], dropped: list[Node], found: Pairing
+    ) -> None:
+        # Ranks count the made-up names that were dropped too, and so are no guide then.
+        if all(layer in self.places for layer in (*live, *saved)) and not any(
+            _own_label(layer).family for layer in dropped
+        ):
+            self._by_rank(live, saved, self.places, found)
+            return
+        if not self.is_sequential:
+            self._by_rank(live, saved, {}, found)
+        live, saved = unpaired(live, saved, found.pairs)
+        found.pairs.extend(_by_family(live, saved, by_number=False))
+
+    def _by_rank(
+        self,
+        live: list[Node],
+        saved: list[Node],
+        places: dict[Node, Place],
+        found: Pairing,
+    ) -> None:
+        """Adding or cutting off a branch changes positions, but not what comes before."""
+
+        def rank(layer: Node) -> list[Any]:
+            family = _own_label(layer).family
+            return [(family, places.get(layer, Place()).rank)] if family else []
+
+        def branch(layer: Node) -> list[Any]:
+            return [(key, places.get(layer, Place()).before) for key in rank(layer)]
+
+        def likeness(layer: Node) -> list[Any]:
+            return [(key, *self.shapes(layer)) for key in branch(layer)]
+
+        # The rank alone serves where a name before the layer has changed.
+        for keys in (branch, rank, likeness):
+            self._by_groups(live, saved, keys, found)
+            live, saved = unpaired(live, saved, found.pairs)
+        # What is left is twins side by side, of which some have no counterpart.
+        theirs = _grouped(saved, likeness)
+        for alike, ours in _grouped(live, likeness).items():
+            found.pairs.extend(_by_position(ours, theirs[alike]))
+            found.rival.extend(_by_position(ours[::-1], theirs[alike][::-1]))
+
+    def _by_groups(
+        self,
+        live: list[Node],
+        saved: list[Node],
+        keys: Callable[[Node], Any],
+        found: Pairing,
+    ) -> None:
+        """Pairs within each group that is as large on both sides."""
+        theirs = _grouped(saved, keys)
+        for key, ours in _grouped(live, keys).items():
+            if len(ours) == len(theirs[key]):
+                self._by_order(ours, theirs[key], found)
 
     def _twins_in_doubt(
         self,

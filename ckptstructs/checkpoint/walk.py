@@ -130,10 +130,10 @@ class Walk:
                 if child.kind is Kind.SEED_GENERATOR or name in ("states", "_states"):
                     node.optional |= {name}
 
-    def _places(self, model: Any, stacked: list[Any]) -> dict[Node, str]:
+    def _places(self, model: Any, stacked: list[Any]) -> dict[Node, labels.Place]:
         nodes = [self._by_id[id(layer)] for layer in stacked]
         found = labels.places(model, {id(n.value): n.label for n in nodes if n.label})
-        return {node: found.get(id(node.value), "") for node in nodes}
+        return {node: found.get(id(node.value), labels.Place()) for node in nodes}
 
     def _visit_other(self, node: Live) -> None:
         value = node.value

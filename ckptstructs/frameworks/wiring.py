@@ -1,5 +1,6 @@
 """How the layers of a Functional model are connected, on either Keras."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -15,15 +16,10 @@ def named_neighbours(
 
     The keys of a dict of inputs or outputs count as names.
     """
-    by_depth = model._nodes_by_depth
-    calls = [
-        call for depth in sorted(by_depth, reverse=True) for call in by_depth[depth]
-    ]
+    calls, layer_of = _calls(model)
     if generation_of(model) == 3:
-        layer_of = {id(call): call.operation for call in calls}
         inputs, outputs = model._inputs_struct, model._outputs_struct
     else:
-        layer_of = {id(call): call.layer for call in calls}
         inputs, outputs = model._nested_inputs, model._nested_outputs
     names = {key: chosen_name(layer) for key, layer in layer_of.items()}
     before, after = _keys_by_call(inputs, calls), _keys_by_call(outputs, calls)
@@ -45,6 +41,31 @@ def named_neighbours(
         earlier, later = around.get(id(layer), (frozenset(), frozenset()))
         around[id(layer)] = (earlier | before[key], later | after[key])
     return around
+
+
+def ranks(model: Any, family: Callable[[Any], str | None]) -> dict[int, int]:
+    """For each layer's id, the most layers of its family on any path that leads to it."""
+    calls, layer_of = _calls(model)
+    passed: dict[int, Counter[str | None]] = {}
+    found: dict[int, int] = {}
+    for call in calls:
+        counts = passed[id(call)] = Counter()
+        for parent in call.parent_nodes:
+            counts |= passed.get(id(parent), Counter())
+        layer = layer_of[id(call)]
+        found.setdefault(id(layer), counts[family(layer)])
+        counts[family(layer)] += 1
+    return found
+
+
+def _calls(model: Any) -> tuple[list[Any], dict[int, Any]]:
+    """The calls, each after those that it depends on, and the layer of each by its id."""
+    by_depth = model._nodes_by_depth
+    calls = [
+        call for depth in sorted(by_depth, reverse=True) for call in by_depth[depth]
+    ]
+    is_keras_3 = generation_of(model) == 3
+    return calls, {id(c): c.operation if is_keras_3 else c.layer for c in calls}
 
 
 def _keys_by_call(ends: Any, calls: Iterable[Any]) -> dict[int, set[str]]:

@@ -5,6 +5,7 @@ import pytest
 import tensorflow as tf
 
 from ckptstructs import MismatchError, load_weights
+from tests.checkpoint.refusals import refused, suggested
 from tests.support import KERAS_3, ON_TENSORFLOW, RNG, X, Y
 
 if not (KERAS_3 and ON_TENSORFLOW):
@@ -307,3 +308,28 @@ def test_unnamed_twins_beside_named_layers_that_changed_places(path):
     load_weights(make(new, "ab"), path)
     with pytest.raises(MismatchError, match="may have changed places"):
         load_weights(make(new, "ba"), path)
+
+
+def test_a_new_twin_is_ambiguous_until_it_is_skipped(path):
+    x, saved = old.Input((3,)), old.layers.Dense(3)
+    old.Model(x, saved(x)).save_weights(str(path))
+    x, added, kept = new.Input((3,)), new.layers.Dense(3), new.layers.Dense(3)
+    target = new.Model(x, [added(x), kept(x)])
+
+    assert "ambiguous" in str(refused(target, path, allow_missing=True))
+    load_weights(target, path, skip=added.name)
+    np.testing.assert_array_equal(kept.kernel, saved.kernel)
+
+
+def test_one_twin_without_the_other_is_ambiguous(path):
+    x, twins = old.Input((3,)), [old.layers.Dense(3), old.layers.Dense(3)]
+    old.Model(x, [layer(x) for layer in twins]).save_weights(str(path))
+    x, layer = new.Input((3,)), new.layers.Dense(3)
+    target = new.Model(x, layer(x))
+    error = refused(target, path, allow_unused=True)
+
+    for which, twin in enumerate(twins[::-1]):
+        load_weights(
+            target, path, allow_unused=True, **suggested(error, "rename", which)
+        )
+        np.testing.assert_array_equal(layer.kernel, twin.kernel)

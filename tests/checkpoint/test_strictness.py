@@ -19,15 +19,12 @@ from ckptstructs import (
     save_weights,
 )
 from ckptstructs.checkpoint import paths
+from tests.checkpoint.refusals import refused, suggested
 from tests.support import (
-    KERAS_3,
     Net,
-    X,
     assert_same,
     dense,
     keras,
-    needs_tensorflow,
-    random_like,
     randomised,
     values,
 )
@@ -38,22 +35,6 @@ def heads(**widths):
     for layer in root.values():
         randomised(layer)
     return {"heads": root}
-
-
-def refused(root, path, **options):
-    """Returns the error, having checked that the root is as it was."""
-    before = values(root)
-    with pytest.raises(MismatchError) as raised:
-        load_weights(root, path, **options)
-    assert_same(before, root)
-    return raised.value
-
-
-def suggested(error, argument, which=0):
-    literal = re.findall(rf"{argument}=(\[.*?\]|\{{\".*?\}}|\".*?\")", str(error))[
-        which
-    ]
-    return {argument: ast.literal_eval(literal)}
 
 
 def test_one_error_lists_everything(path):
@@ -262,157 +243,3 @@ def test_an_interruption_while_assigning_puts_everything_back(path):
         load_weights(target, path)
     assert_same(before, target[:2])
     assert target[2].get_vocabulary()[1:] == ["own"]
-
-
-# Sequential and Functional models.
-
-
-def sequence(*layers):
-    return randomised(keras.Sequential([keras.Input((3,)), *layers]))
-
-
-def branches(first, second, deepen):
-    """Making a branch deeper moves its layer ahead in `model.layers`."""
-    x = keras.Input((3,))
-    ends = [first(x), second(x)]
-    ends[deepen] = keras.layers.Activation("linear")(ends[deepen])
-    return randomised(keras.Model(x, keras.layers.Concatenate()(ends)))
-
-
-@pytest.mark.stack
-def test_a_chosen_name_outranks_position(path):
-    source = sequence(dense(name="a"), dense(), dense(name="b"))
-    target = sequence(dense(name="b"), dense(), dense(name="a"))
-    load_weights(target, save_weights(source, path))
-
-    assert_same(source.layers[::-1], target.layers)
-
-
-def test_layers_that_were_named_apart_do_not_match(path):
-    source, target = (sequence(dense(), dense(name=name)) for name in ("old", "new"))
-    error = refused(target, save_weights(source, path))
-
-    load_weights(target, path, **suggested(error, "rename"))
-    assert_same(source, target)
-
-
-def test_made_up_names_do_not_match_by_chance(path):
-    source = sequence(
-        dense(name="dense_1"), dense(name="dense_2"), dense(name="dense_3")
-    )
-    target = sequence(dense(name="dense_2"), dense(name="dense_3"))
-    error = refused(target, save_weights(source, path))
-
-    assert error.report.unused == [
-        "layer_with_weights-2/kernel",
-        "layer_with_weights-2/bias",
-    ]
-    load_weights(target, path, skip=error.report.unused)
-    assert_same(source.layers[:2], target.layers)
-
-
-@pytest.mark.parametrize("make", [dense, keras.layers.BatchNormalization])
-def test_an_inserted_layer_is_skipped_by_its_name(make, path):
-    source, inserted = sequence(dense(), dense()), make()
-    target = sequence(dense(), inserted, dense())
-    load_weights(target, save_weights(source, path), skip=inserted.name)
-
-    assert_same(source.layers, target.layers[::2])
-
-
-@pytest.mark.stack
-def test_reordered_branches_of_like_shape_are_ambiguous(path):
-    saved, loaded = [dense(), dense()], [dense(), dense()]
-    save_weights(branches(*saved, deepen=0), path)
-    target = branches(*loaded, deepen=1)
-    error = refused(target, path)
-
-    load_weights(target, path, **suggested(error, "rename", 0))
-    assert_same(saved, loaded)
-    load_weights(target, path, **suggested(error, "rename", 1))
-    assert_same(saved[::-1], loaded)
-
-
-def test_reordered_branches_of_other_shapes_are_not(path):
-    source, target = (
-        branches(keras.layers.Dense(2), keras.layers.Dense(5), deepen)
-        for deepen in (0, 1)
-    )
-    load_weights(target, save_weights(source, path))
-
-    np.testing.assert_array_equal(target(X), source(X))
-
-
-def towers(keys, naming):
-    """Each key has an input, two layers and an output. `naming` says which carry it."""
-    inputs, outputs, held = {}, {}, {}
-    for key in keys:
-        inputs[key] = keras.Input((3,), name=key if naming == "inputs" else None)
-        held[key] = [dense(), dense(name=key if naming == "heads" else None)]
-        outputs[key] = held[key][1](held[key][0](inputs[key]))
-    model = keras.Model(
-        list(inputs.values()), outputs if naming == "keys" else list(outputs.values())
-    )
-    if naming == "attribute":
-        model = Towers(list(inputs.values()), list(outputs.values()), held)
-    for weight in model.weights:
-        weight.assign(random_like(weight))
-    return model, held
-
-
-class Towers(keras.Model):
-    def __init__(self, inputs, outputs, held):
-        super().__init__(inputs, outputs)
-        self.held = held
-
-
-@pytest.mark.stack
-@pytest.mark.parametrize("naming", ["inputs", "heads", "keys", "attribute"])
-def test_unnamed_layers_stay_on_their_named_branch(naming, path):
-    (source, saved), (target, loaded) = towers("ab", naming), towers("ba", naming)
-    load_weights(target, save_weights(source, path))
-
-    assert_same(saved, loaded)
-
-
-def test_a_new_branch_leaves_the_others_in_place(path):
-    (source, saved), (target, loaded) = towers("ab", "heads"), towers("cba", "heads")
-    load_weights(target, save_weights(source, path), allow_missing=True)
-
-    assert_same(saved, {key: loaded[key] for key in saved})
-
-
-def test_an_optimizer_alone_is_no_match(path):
-    source, target = (sequence(dense(name=name)) for name in "ab")
-    for model in (source, target):
-        model.compile("adam", "mse")
-    error = refused(
-        target, save_weights(source, path), allow_missing=True, allow_unused=True
-    )
-
-    assert "No weight in the file has a place" in str(error)
-    assert suggested(error, "rename") == {"rename": {"a": "b"}}
-
-
-def test_the_message_does_not_claim_to_know_which_layer_was_added(path):
-    save_weights(sequence(dense()), path)
-
-    assert "If it was another" in str(refused(sequence(dense(), dense()), path))
-
-
-@pytest.mark.stack
-@needs_tensorflow
-@pytest.mark.parametrize(
-    "make", [lambda: sequence(dense(), dense()), lambda: branches(dense(), dense(), 0)]
-)
-def test_what_a_stock_checkpoint_holds(make, path):
-    source, target = make(), make()
-    source.compile("adam", "mse")
-    source.train_on_batch(X, np.zeros(source(X).shape))
-    tf.train.Checkpoint(source).write(str(path))
-
-    load_weights(target, path)
-    assert_same(source, target)
-    if KERAS_3:
-        target.compile("adam", "mse")
-        assert 'skip=["optimizer"' in str(refused(target, path))

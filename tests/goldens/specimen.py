@@ -60,6 +60,20 @@ def new_run():
     return {"model": model, "words": keras.layers.StringLookup()}
 
 
+def new_towers(keys):
+    """Unnamed twins, which only their places in the graph tell apart."""
+    inputs = [keras.Input((3,), name=key) for key in keys]
+    held = {key: dense() for key in keys}
+    outputs = [held[key](x) for key, x in zip(keys, inputs, strict=True)]
+    return keras.Model(inputs, outputs), held
+
+
+def write_towers(path):
+    model, held = new_towers("ab")
+    numbered(held)
+    save_weights(model, path)
+
+
 def slots(run):
     """The optimizer's slots, under the paths of their variables."""
     optimizer, held = run["model"].optimizer, variables(run["model"])
@@ -122,6 +136,7 @@ FILES = {
     "v1.keras": lambda path: numbered(new()).save(path),
     "v1-stock": lambda path: tf.train.Checkpoint(model=numbered(new())).write(path),
     "v1-own": write_run,
+    "v1-towers": write_towers,
     "v1-folder": lambda path: fit_in_folder(path, epochs=3),
 }
 

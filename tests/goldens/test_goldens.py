@@ -14,6 +14,7 @@ from tests.goldens.specimen import (
     fit_in_folder,
     new,
     new_run,
+    new_towers,
     slots,
     write_run,
 )
@@ -70,6 +71,17 @@ def assert_is_the_golden_run(path):
 @pytest.mark.parametrize("written_on", ["keras2", "keras3"])
 def test_our_own_checkpoint_from_either_keras(written_on):
     assert_is_the_golden_run(FOLDER / written_on / "v1-own")
+
+
+@pytest.mark.parametrize("written_on", ["keras2", "keras3"])
+@pytest.mark.parametrize("keys", ["ba", "cba"])
+def test_the_places_of_a_functional_model(written_on, keys):
+    model, held = new_towers(keys)
+    path = FOLDER / written_on / "v1-towers"
+    ckptstructs.load_weights(model, path, allow_missing="c" in keys)
+
+    held.pop("c", None)
+    assert_same(expected(held), held)
 
 
 def test_every_stack_writes_the_same_tensors_as_the_goldens(tmp_path):
