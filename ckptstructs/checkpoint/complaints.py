@@ -53,10 +53,13 @@ def _advice(verdict: Verdict, missing: list[Node], unused: list[Node]) -> Iterat
         contested = {layer for both in rival for layer in both}
         positional = [both for both in match.pairs if not contested.isdisjoint(both)]
         yield (
-            "These layers have made-up names and like shapes, and may have changed "
+            "These layers have like shapes and no telling names, and may have changed "
             f"places. If they did, pass {_rename(rival)}. If not, pass "
-            f"{_rename(positional)}."
+            f"{_rename(positional)}. These are two of the ways: if layers were added or "
+            "removed, skip those, or pair the rest as you know them."
         )
+    if verdict.rivals:
+        return  # What is missing or unused depends on the answer.
     ours, theirs = _whole_parts(missing, match), _whole_parts(unused, match)
     if moved := _lookalikes(ours, theirs):
         yield f"If that part was renamed, pass {_rename(moved)}."

@@ -28,7 +28,7 @@ class Place(NamedTuple):
     # Digests of the nearest chosen names on either side, or "" where there is none.
     before: str = ""
     after: str = ""
-    # How many layers with made-up names of its family come before it.
+    # How many layers of its class come before it. Chosen names are counted apart.
     rank: int = 0
 
 
@@ -59,7 +59,9 @@ def places(model: Any, by_id: dict[int, Label]) -> dict[int, Place]:
     names = {key: label.name for key, label in by_id.items() if label.chosen}
     families = {key: label.family for key, label in by_id.items()}
     around = wiring.named_neighbours(model, lambda layer: names.get(id(layer)))
-    ranks = wiring.ranks(model, lambda layer: families.get(id(layer)))
+    ranks = wiring.ranks(
+        model, lambda layer: families.get(id(layer)) or id(type(layer))
+    )
     return {
         key: Place(_digest(before), _digest(after), ranks[key])
         for key, (before, after) in around.items()

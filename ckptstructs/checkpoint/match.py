@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, cast
 
-from ckptstructs.checkpoint import graph, old_files, stacks
+from ckptstructs.checkpoint import graph, old_files, paths, stacks
 from ckptstructs.checkpoint.graph import Node
 from ckptstructs.checkpoint.saved import Saved
 from ckptstructs.checkpoint.walk import Live, Walk
@@ -37,6 +37,8 @@ class Match:
         self._excuse_what_the_file_cannot_have()
         named = [self._find_skipped(path) for path in skip]
         self.skipped = {ours or theirs for ours, theirs in named}
+        for ours, theirs in named:
+            self._refuse_skip_with_two_meanings(ours, theirs)
 
         renamed = [self._find_renamed(old, new) for old, new in rename.items()]
         self._renamed = {node for both in renamed for node in both}
@@ -83,6 +85,32 @@ class Match:
             where = "the root or the file"
             raise graph.no_such_path("skip", path, where, self.live.root, self.saved)
         return ours, theirs
+
+    def _refuse_skip_with_two_meanings(self, ours: Any, theirs: Any) -> None:
+        """Once a layer is removed, the next one gets its made-up name."""
+        if not (ours and theirs and ours.label and ours.label.family):
+            return
+        mine, others = (
+            [
+                layer
+                for layer in (node.parent.stack or {}).values()
+                if graph.holds_required_state(layer)
+                and not (layer.label and layer.label.chosen)
+                and (layer is node or layer not in self.skipped)
+            ]
+            for node in (ours, theirs)
+        )
+        if ours in mine and theirs in others and len(others) > len(mine):
+            edge = next(
+                e for e, layer in theirs.parent.stack.items() if layer is theirs
+            )
+            in_file = theirs.path.removesuffix(paths.escape(theirs.name)) + edge
+            raise ArgumentError(
+                f"skip names {paths.quoted(ours.path)}, a made-up name that may mean one "
+                "layer in the file and another here. For the file's, pass "
+                f"skip={paths.quoted(in_file)}. For this model's, also skip the file's "
+                "layers that the model lacks."
+            )
 
     def _find_renamed(self, old: str, new: str) -> tuple[Any, Any]:
         ours = graph.find(self.live.root, new)

@@ -156,16 +156,27 @@ class Pairer:
         named: Pairs,
         partner: dict[Node, Node],
     ) -> Pairs:
-        """If named layers changed places, so may the unnamed twins on their branches."""
+        """Twins that only their position pairs, where that may have changed."""
         by_name, position = dict(named), {layer: n for n, layer in enumerate(saved)}
-        order = [position[by_name[layer]] for layer in live if layer in by_name]
-        if order == sorted(order):
-            return []
-        for one, other in itertools.pairwise(live):
-            if all(n in partner and n not in by_name for n in (one, other)):
-                swapped = [(one, partner[other]), (other, partner[one])]
-                if all(self.fits(*pair) for pair in swapped):
-                    return swapped
+        moves = [
+            (position[by_name[n]], at) for at, n in enumerate(live) if n in by_name
+        ]
+        # If named layers changed places, so may the unnamed twins on their branches.
+        have_moved = moves != sorted(moves) or (
+            len(live) == len(saved) and any(old != new for old, new in moves)
+        )
+        unnamed = [layer for layer in live if layer in partner and layer not in by_name]
+        # With no name at all in the file, there is no order of creation to check against.
+        side_by_side = _grouped(
+            (n for n in unnamed if not _first_inner_label(partner[n]).name),
+            lambda layer: [self.places.get(layer, Place()).rank],
+        )
+        for group in [live] if have_moved else side_by_side.values():
+            for one, other in itertools.pairwise(group):
+                if one in unnamed and other in unnamed:
+                    swapped = [(one, partner[other]), (other, partner[one])]
+                    if all(self.fits(*pair) for pair in swapped):
+                        return swapped
         return []
 
 

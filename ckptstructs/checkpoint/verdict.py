@@ -108,13 +108,31 @@ class Verdict:
 
     def _unbuilt(self) -> list[Live]:
         owners = {self._paired_above(node) for node in self.unused}
-        return [
+        return self._unbuilt_in_stacks(owners) + [
             ours
             for ours, theirs in self.match.pairs
             if theirs in owners and ours.kind is Kind.LAYER and not ours.value.built
             # A model that is only ever called through its parts never counts as built.
             if not (layers.is_model(ours.value) and graph.holds_required_state(ours))
         ]
+
+    def _unbuilt_in_stacks(self, owners: set[Node]) -> list[Live]:
+        """A stacked layer with no weights yet is not paired, and nor are its parts."""
+        partners, found = self.match.partners, []
+        for ours, theirs in self.match.pairs:
+            if theirs not in owners or not (ours.stack and theirs.stack):
+                continue
+            spare = [layer for layer in theirs.stack.values() if layer not in partners]
+            for layer in ours.stack.values():
+                inside = (
+                    [] if layer in partners else graph.reach(layer, self.match.skipped)
+                )
+                for inner in cast(list[Live], inside[1:]):
+                    if inner.kind is Kind.LAYER and not inner.value.built:
+                        path = inner.path.removeprefix(f"{layer.path}/")
+                        twins = filter(None, (graph.find(n, path) for n in spare))
+                        found += [inner] * any(map(graph.holds_required_state, twins))
+        return found
 
     def _paired_above(self, node: Node) -> Node:
         while node not in self.match.partners and node.parent:

@@ -1,7 +1,7 @@
 """How the layers of a Functional model are connected, on either Keras."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 from ckptstructs.frameworks.kinds import generation_of
@@ -43,10 +43,10 @@ def named_neighbours(
     return around
 
 
-def ranks(model: Any, family: Callable[[Any], str | None]) -> dict[int, int]:
+def ranks(model: Any, family: Callable[[Any], Hashable]) -> dict[int, int]:
     """For each layer's id, the most layers of its family on any path that leads to it."""
     calls, layer_of = _calls(model)
-    passed: dict[int, Counter[str | None]] = {}
+    passed: dict[int, Counter[Hashable]] = {}
     found: dict[int, int] = {}
     for call in calls:
         counts = passed[id(call)] = Counter()

@@ -308,6 +308,32 @@ def test_unnamed_twins_beside_named_layers_that_changed_places(path):
     load_weights(make(new, "ab"), path)
     with pytest.raises(MismatchError, match="may have changed places"):
         load_weights(make(new, "ba"), path)
+    with pytest.raises(MismatchError, match="may have changed places"):
+        load_weights(make(new, "bc"), path, skip=["a", "c"])
+
+
+@pytest.mark.parametrize("side_by_side", [True, False])
+def test_twins_whose_names_the_file_lacks(side_by_side, path):
+    def make(keras):
+        class Scale(keras.layers.Layer):
+            def __init__(self, name):
+                super().__init__(name=name)
+                self.w = self.add_weight(shape=(3,), initializer="uniform", name="w")
+
+            def call(self, x):
+                return x * self.w
+
+        x, one, other = keras.Input((3,)), Scale("one"), Scale("other")
+        y = [one(x), other(x)] if side_by_side else other(one(x))
+        return keras.Model(x, y)
+
+    source, target, options = make(old), make(new), {}
+    source.save_weights(str(path))
+    if side_by_side:
+        options = suggested(refused(target, path), "rename", 1)
+    load_weights(target, path, **options)
+
+    np.testing.assert_array_equal(target.get_weights(), source.get_weights())
 
 
 def test_a_new_twin_is_ambiguous_until_it_is_skipped(path):

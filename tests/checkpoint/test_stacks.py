@@ -8,6 +8,7 @@ import pytest
 import tensorflow as tf
 
 from ckptstructs import (
+    CheckpointError,
     MismatchError,
     load_weights,
     save_weights,
@@ -19,6 +20,7 @@ from tests.support import (
     assert_same,
     dense,
     keras,
+    needs_keras_3,
     needs_tensorflow,
     random_like,
     randomised,
@@ -269,3 +271,40 @@ def test_branches_that_come_or_go_never_misplace_a_weight(keep_every, path):
         common = sorted(saved.keys() & loaded.keys())
         assert_same([saved[n] for n in common], [loaded[n] for n in common])
     assert loads > 15
+
+
+def test_skip_of_a_made_up_name_that_has_passed_to_another_layer(path):
+    source = sequence(*(dense(name=f"dense_{n}") for n in (1, 2, 3)))
+    target = sequence(*(dense(name=f"dense_{n}") for n in (1, 2)))
+    save_weights(source, path)
+    with pytest.raises(CheckpointError, match="one layer in the file") as raised:
+        load_weights(target, path, skip="dense_2")
+
+    load_weights(target, path, **suggested(raised.value, "skip"))
+    assert_same(source.layers[::2], target.layers)
+    load_weights(randomised(target), path, skip=["dense_2", "dense_3"])
+    assert_same(source.layers[0], target.layers[0])
+
+
+@pytest.mark.stack
+@needs_keras_3
+def test_a_stacked_layer_whose_parts_are_not_built(path):
+    class Lazy(keras.layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.parts = [dense()]
+
+        def build(self, shape):
+            """Leaves its parts to the first call."""
+
+        def compute_output_shape(self, shape):
+            return shape
+
+        def call(self, x):
+            return self.parts[0](x)
+
+    save_weights(sequence(Lazy(), dense()), path)
+    target = keras.Sequential([keras.Input((3,)), Lazy(), dense()])
+
+    with pytest.raises(MismatchError, match=r"not built yet: +lazy.*/parts/0"):
+        load_weights(target, path, allow_unused=True)
