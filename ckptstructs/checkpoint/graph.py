@@ -56,6 +56,12 @@ class Node:
     def shown(self) -> str:
         return self.path if self.parent else "the root"
 
+    @property
+    def stack_edge(self) -> str | None:
+        """`layer_with_weights-N` or the like, if its parent stacks this layer."""
+        stack = self.parent.stack if self.parent else None
+        return next((e for e, layer in (stack or {}).items() if layer is self), None)
+
     def place(self, parent: Node | None, name: str, path: str | None = None) -> None:
         self.parent, self.name, self._path = parent, name, path
         self.depth = parent.depth + 1 if parent else 0

@@ -101,10 +101,8 @@ class Match:
             for node in (ours, theirs)
         )
         if ours in mine and theirs in others and len(others) > len(mine):
-            edge = next(
-                e for e, layer in theirs.parent.stack.items() if layer is theirs
-            )
-            in_file = theirs.path.removesuffix(paths.escape(theirs.name)) + edge
+            above = theirs.path.removesuffix(paths.escape(theirs.name))
+            in_file = above + theirs.stack_edge
             raise ArgumentError(
                 f"skip names {paths.quoted(ours.path)}, a made-up name that may mean one "
                 "layer in the file and another here. For the file's, pass "

@@ -165,7 +165,7 @@ class Pairer:
         have_moved = moves != sorted(moves) or (
             len(live) == len(saved) and any(old != new for old, new in moves)
         )
-        unnamed = [layer for layer in live if layer in partner and layer not in by_name]
+        unnamed = dict.fromkeys(n for n in live if n in partner and n not in by_name)
         # With no name at all in the file, there is no order of creation to check against.
         side_by_side = _grouped(
             (n for n in unnamed if not _first_inner_label(partner[n]).name),

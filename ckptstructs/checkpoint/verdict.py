@@ -189,8 +189,9 @@ class Verdict:
         ):
             return node.path
         above = node.parent
-        edge = next((e for e, n in (above.stack or {}).items() if n is node), None)
-        tail = edge or node.path.removeprefix(f"{above.path}/" if above.parent else "")
+        tail = node.stack_edge or node.path.removeprefix(
+            f"{above.path}/" if above.parent else ""
+        )
         return f"{self.file_path(above)}/{tail}" if above.parent else tail
 
     def report(self, *, failed: bool) -> LoadReport:

@@ -236,9 +236,8 @@ def test_the_moving_average_of_a_new_weight_starts_at_that_weight(path):
     target = compiled(optimizers.SGD(0.0, use_ema=True), "abc")
     load_weights(target, save_weights(source, path), skip="parts/c")
     before = values(target.parts["c"])
-    target.fit(
-        X, Y, verbose=0
-    )  # It ends by putting each average in its weight's place.
+    # `fit` ends by putting each average in its weight's place.
+    target.fit(X, Y, verbose=0)
 
     for key, value in values(target.parts["c"]).items():
         np.testing.assert_allclose(value, before[key], 1e-5)

@@ -115,9 +115,7 @@ def towers(keys, naming):
     )
     if naming == "attribute":
         model = Towers(list(inputs.values()), list(outputs.values()), held)
-    for weight in model.weights:
-        weight.assign(random_like(weight))
-    return model, held
+    return with_random_weights(model), held
 
 
 class Towers(keras.Model):
@@ -192,11 +190,11 @@ def twins_and(aux):
     x, held = keras.Input((3,)), [dense(), dense(), dense()]
     ends = [layer(x) for layer in held[:2]]
     main = held[2](keras.layers.Add()(ends))
-    return with_random_weights(x, [aux(ends[1]), main] if aux else main), held
+    outputs = [aux(ends[1]), main] if aux else main
+    return with_random_weights(keras.Model(x, outputs)), held
 
 
-def with_random_weights(inputs, outputs):
-    model = keras.Model(inputs, outputs)
+def with_random_weights(model):
     for weight in model.weights:
         weight.assign(random_like(weight))
     return model
@@ -230,10 +228,11 @@ def test_a_new_branch_does_not_get_the_weights_of_a_cut_off_layer(path):
         return x, functools.reduce(lambda y, layer: layer(y), held, x), held
 
     x, y, saved = chain(4)
-    save_weights(with_random_weights(x, y), path)
+    save_weights(with_random_weights(keras.Model(x, y)), path)
     x, y, loaded = chain(2)
     new = keras.layers.Dense(3)
-    target = with_random_weights(x, [y, new(keras.layers.Concatenate()([x, x]))])
+    branch = new(keras.layers.Concatenate()([x, x]))
+    target = with_random_weights(keras.Model(x, [y, branch]))
     report = load_weights(target, path, allow_missing=True, allow_unused=True)
 
     assert_same(saved[:2], loaded)
@@ -251,7 +250,7 @@ def random_graph(seed, keep_every):
         joined = keras.layers.Concatenate()(sources) if sources[1:] else sources[0]
         tensors.append(layers[-1](joined))
     outputs = chance.sample(tensors[1:], 6)[::keep_every]
-    model = with_random_weights(tensors[0], outputs)
+    model = with_random_weights(keras.Model(tensors[0], outputs))
     return model, {n: layer for n, layer in enumerate(layers) if layer in model.layers}
 
 
