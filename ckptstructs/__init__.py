@@ -1,8 +1,8 @@
 """Containers and checkpoints for Keras models that never lose a weight silently."""
 
-from ckptstructs import startup  # noqa: F401
+from ckptstructs import old_names, startup  # noqa: F401
 from ckptstructs.audit import audit
-from ckptstructs.checkpoint.dot import dot_graph_from_checkpoint
+from ckptstructs.audit.findings import Finding
 from ckptstructs.checkpoint.load import load_weights, object_metadata
 from ckptstructs.checkpoint.save import save_weights
 from ckptstructs.containers.list import List
@@ -15,8 +15,8 @@ from ckptstructs.errors import (
     LoadReport,
     MismatchError,
 )
-from ckptstructs.findings import Finding
-from ckptstructs.frameworks.checkpointable import (
+from ckptstructs.formats.dot import dot_graph_from_checkpoint
+from ckptstructs.frameworks.tensorflow.checkpointable import (
     Checkpointable,
     CheckpointableObjectGraph,
     NoDependency,
@@ -24,6 +24,8 @@ from ckptstructs.frameworks.checkpointable import (
 )
 from ckptstructs.training.callback import TrainingCheckpoint
 from ckptstructs.training.manager import CheckpointManager
+
+old_names.register()
 
 __all__ = [
     "CheckpointError",

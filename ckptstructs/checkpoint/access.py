@@ -4,10 +4,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from ckptstructs.checkpoint.walk import Live
 from ckptstructs.errors import CheckpointError, shortened
 from ckptstructs.frameworks import variables
 from ckptstructs.frameworks.kinds import Kind
+from ckptstructs.frameworks.walk import Live
 
 
 def refuse_unsavable(nodes: list[Live], verb: str) -> None:

@@ -8,12 +8,14 @@ import numpy as np
 import tensorflow as tf
 
 from ckptstructs import errors
-from ckptstructs.checkpoint.saved import Saved
-from ckptstructs.checkpoint.verdict import Verdict
-from ckptstructs.checkpoint.walk import Live
-from ckptstructs.frameworks import layers, states, variables
-from ckptstructs.frameworks.constants import Constants
+from ckptstructs.formats.bundle.saved import Saved
+from ckptstructs.frameworks import variables
+from ckptstructs.frameworks.keras import layers
 from ckptstructs.frameworks.kinds import Kind
+from ckptstructs.frameworks.tensorflow import states
+from ckptstructs.frameworks.tensorflow.constants import Constants
+from ckptstructs.frameworks.walk import Live
+from ckptstructs.matching.verdict import Verdict
 
 Values = dict[str, Any]
 

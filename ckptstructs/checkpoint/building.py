@@ -2,13 +2,14 @@
 
 from typing import Any, cast
 
-from ckptstructs.checkpoint import graph
-from ckptstructs.checkpoint.graph import Node
-from ckptstructs.checkpoint.saved import Saved
-from ckptstructs.checkpoint.verdict import Verdict
-from ckptstructs.checkpoint.walk import Live
-from ckptstructs.frameworks import optimizers, variables
+from ckptstructs.formats.bundle.saved import Saved
+from ckptstructs.frameworks import variables
+from ckptstructs.frameworks.keras import optimizers
 from ckptstructs.frameworks.kinds import Kind
+from ckptstructs.frameworks.walk import Live
+from ckptstructs.graph import nodes as graph
+from ckptstructs.graph.nodes import Node
+from ckptstructs.matching.verdict import Verdict
 
 # Each optimizer, with the variables that it will train.
 Builds = list[tuple[Any, list[Any]]]

@@ -3,24 +3,19 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, cast
 
-from ckptstructs.checkpoint import (
-    assignment,
-    building,
-    collector,
-    graph,
-    location,
-    reader,
-)
+from ckptstructs.checkpoint import assignment, building, collector
 from ckptstructs.checkpoint.access import refuse_unsavable, session_for
-from ckptstructs.checkpoint.complaints import mismatch_error
-from ckptstructs.checkpoint.decode import Decoded, object_graph
-from ckptstructs.checkpoint.match import Match
-from ckptstructs.checkpoint.saved import Saved, settle_paths
-from ckptstructs.checkpoint.verdict import Verdict
-from ckptstructs.checkpoint.walk import Walk
 from ckptstructs.errors import LoadReport
-from ckptstructs.frameworks import layers
+from ckptstructs.formats.bundle import location, reader
+from ckptstructs.formats.bundle.decode import Decoded, object_graph
+from ckptstructs.formats.bundle.saved import Saved, settle_paths
+from ckptstructs.frameworks.keras import layers
 from ckptstructs.frameworks.kinds import Kind
+from ckptstructs.frameworks.walk import Walk
+from ckptstructs.graph import nodes as graph
+from ckptstructs.matching.complaints import mismatch_error
+from ckptstructs.matching.match import Match
+from ckptstructs.matching.verdict import Verdict
 
 
 @collector.paused()

@@ -7,14 +7,17 @@ from typing import Any, cast
 
 import tensorflow as tf
 
-from ckptstructs.checkpoint import collector, commit, graph, location
+from ckptstructs.checkpoint import collector
 from ckptstructs.checkpoint.access import refuse_unsavable, session_for
-from ckptstructs.checkpoint.complaints import HOW_TO_BUILD
-from ckptstructs.checkpoint.encode import Encoding
-from ckptstructs.checkpoint.walk import Live, Walk
 from ckptstructs.errors import CheckpointError
-from ckptstructs.frameworks import layers, variables
+from ckptstructs.formats.bundle import commit, location
+from ckptstructs.formats.bundle.encode import Encoding
+from ckptstructs.frameworks import variables
+from ckptstructs.frameworks.keras import layers
 from ckptstructs.frameworks.kinds import LAYERS, Kind
+from ckptstructs.frameworks.walk import Live, Walk
+from ckptstructs.graph import nodes as graph
+from ckptstructs.matching.complaints import HOW_TO_BUILD
 
 
 def save_weights(

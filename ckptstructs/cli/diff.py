@@ -6,9 +6,10 @@ from typing import Any
 
 from rich.text import Text
 
-from ckptstructs.checkpoint import catalog, reader
-from ckptstructs.checkpoint.catalog import Tensor
 from ckptstructs.cli import numbers, output
+from ckptstructs.formats import catalog
+from ckptstructs.formats.bundle import reader
+from ckptstructs.formats.catalog import Tensor
 
 _COLOURS = {
     "added": "green",

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import graphviz
 
-from ckptstructs.checkpoint.dot import dot_graph_from_checkpoint
 from ckptstructs.errors import ArgumentError, CheckpointError
+from ckptstructs.formats.dot import dot_graph_from_checkpoint
 
 _PICTURES = (".svg", ".png", ".pdf")
 

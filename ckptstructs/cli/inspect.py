@@ -10,10 +10,12 @@ from typing import Any
 
 from rich.text import Text
 
-from ckptstructs.checkpoint import catalog, paths, reader
-from ckptstructs.checkpoint.catalog import Tensor
 from ckptstructs.cli import numbers, output
 from ckptstructs.errors import ArgumentError
+from ckptstructs.formats import catalog
+from ckptstructs.formats.bundle import reader
+from ckptstructs.formats.catalog import Tensor
+from ckptstructs.graph import paths
 
 _STATISTICS = ("min", "max", "mean", "nans")
 Statistics = dict[str, dict[str, Any]]

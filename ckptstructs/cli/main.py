@@ -6,9 +6,9 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from ckptstructs.checkpoint import paths
 from ckptstructs.cli import diff, graph, inspect, verify
 from ckptstructs.errors import CheckpointError, CorruptCheckpointError
+from ckptstructs.graph import paths
 
 _PATH = "a checkpoint's prefix or one of its files, its folder, or a SavedModel folder"
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ckptstructs.checkpoint.catalog import Tensor
-from ckptstructs.checkpoint.reader import Reader
+from ckptstructs.formats.bundle.reader import Reader
+from ckptstructs.formats.catalog import Tensor
 from ckptstructs.frameworks import variables
 
 _PIECE = 1 << 20

@@ -5,10 +5,12 @@ from typing import Any
 
 from rich.text import Text
 
-from ckptstructs.checkpoint import catalog, paths, reader
 from ckptstructs.cli import numbers, output
 from ckptstructs.errors import CorruptCheckpointError
+from ckptstructs.formats import catalog
+from ckptstructs.formats.bundle import reader
 from ckptstructs.frameworks import variables
+from ckptstructs.graph import paths
 
 
 def run(options: argparse.Namespace) -> int:

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from typing import Any, Generic, TypeVar
 
 from ckptstructs import errors
+from ckptstructs.containers.admission import objection
+from ckptstructs.containers.layer.container_layer import ContainerLayer
 from ckptstructs.containers.printing import describe
-from ckptstructs.frameworks.admission import objection
-from ckptstructs.frameworks.container_layer import ContainerLayer
-from ckptstructs.frameworks.trackables import untraced
+from ckptstructs.frameworks.tensorflow.trackables import untraced
 
 Entry = TypeVar("Entry")
 _Self = TypeVar("_Self", bound="Container[Any]")

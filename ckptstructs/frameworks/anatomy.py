@@ -6,8 +6,7 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ckptstructs.frameworks import trackables
-from ckptstructs.frameworks.keras3 import attributes as keras3_attributes
+from ckptstructs.frameworks.keras import attributes as keras3_attributes
 from ckptstructs.frameworks.kinds import (
     STATELESS_TYPES,
     STRUCTURES,
@@ -15,6 +14,7 @@ from ckptstructs.frameworks.kinds import (
     generation_of,
     kind_of,
 )
+from ckptstructs.frameworks.tensorflow import trackables
 
 Parts = list[tuple[str, Any]]
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from ckptstructs.frameworks.trackables import Trackable
+from ckptstructs.frameworks.tensorflow.trackables import Trackable
 
 
 class Kind(enum.IntEnum):  # An Enum's hash is slow Python code.

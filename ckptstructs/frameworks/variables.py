@@ -10,9 +10,9 @@ from tensorflow.python.eager import context
 from tensorflow.python.framework.ops import EagerTensor
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
-from ckptstructs.frameworks import ops
-from ckptstructs.frameworks.active import GENERATION
+from ckptstructs.frameworks.keras.active import GENERATION
 from ckptstructs.frameworks.kinds import Kind, generation_of, kind_of
+from ckptstructs.frameworks.tensorflow import ops
 
 Shape = tuple[int | None, ...] | None
 

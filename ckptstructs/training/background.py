@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from ckptstructs.checkpoint import shards
+from ckptstructs.formats.bundle import shards
 from ckptstructs.frameworks import variables
 
 

@@ -5,12 +5,13 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ckptstructs import errors
-from ckptstructs.checkpoint import graph, location
-from ckptstructs.checkpoint.complaints import HOW_TO_BUILD
-from ckptstructs.checkpoint.walk import Walk
 from ckptstructs.errors import ArgumentError, CheckpointError, MismatchError
-from ckptstructs.frameworks import fitting
+from ckptstructs.formats.bundle import location
+from ckptstructs.frameworks.keras import fitting
 from ckptstructs.frameworks.kinds import Kind
+from ckptstructs.frameworks.walk import Walk
+from ckptstructs.graph import nodes as graph
+from ckptstructs.matching.complaints import HOW_TO_BUILD
 from ckptstructs.training.folder import Folder, Record
 from ckptstructs.training.ranking import Ranking, whole_number
 from ckptstructs.training.run import Run

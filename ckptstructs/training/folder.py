@@ -10,10 +10,11 @@ from typing import Any
 
 from google.protobuf import text_format
 
-from ckptstructs.checkpoint import commit, location, locks, reader
 from ckptstructs.checkpoint.save import Capture
 from ckptstructs.errors import CorruptCheckpointError
-from ckptstructs.frameworks.protos import CheckpointState
+from ckptstructs.formats.bundle import commit, location, reader
+from ckptstructs.frameworks.tensorflow.protos import CheckpointState
+from ckptstructs.storage import locks
 
 # JSON: the `metrics` that the step was saved with, and the callback's `progress`.
 RECORD_KEY = "_CKPTSTRUCTS_RECORD"

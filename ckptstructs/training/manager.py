@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from ckptstructs.checkpoint import location
 from ckptstructs.checkpoint.save import capture
 from ckptstructs.errors import ArgumentError
+from ckptstructs.formats.bundle import location
 from ckptstructs.training.background import Buffers, Job
 from ckptstructs.training.folder import Folder
 from ckptstructs.training.ranking import Ranking, whole_number

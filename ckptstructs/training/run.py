@@ -7,10 +7,10 @@ from typing import Any
 from ckptstructs import errors
 from ckptstructs.checkpoint.load import load_weights
 from ckptstructs.checkpoint.save import Capture, capture
-from ckptstructs.checkpoint.walk import Walk
 from ckptstructs.errors import ArgumentError, CheckpointError, CorruptCheckpointError
 from ckptstructs.frameworks.kinds import Kind
-from ckptstructs.frameworks.workers import Workers
+from ckptstructs.frameworks.tensorflow.workers import Workers
+from ckptstructs.frameworks.walk import Walk
 from ckptstructs.training.folder import Folder, Record
 from ckptstructs.training.ranking import Ranking
 

@@ -16,7 +16,7 @@ from ckptstructs import (
     load_weights,
     save_weights,
 )
-from ckptstructs.checkpoint import graph
+from ckptstructs.graph import nodes
 from tests.support import Net, assert_same, built, dense, values
 
 
@@ -246,7 +246,7 @@ def write_graph(path, edges, **extra):
         ([], "inconsistent"),
         ([5], "inconsistent"),
         ([*range(1, 5000), None], "nested more than 200 deep"),
-        ([None] * (graph.MAX_NODES + 1), "over 1,000,000 objects"),
+        ([None] * (nodes.MAX_NODES + 1), "over 1,000,000 objects"),
     ],
     ids=["empty", "dangling", "deep", "large"],
 )

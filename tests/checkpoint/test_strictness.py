@@ -18,7 +18,7 @@ from ckptstructs import (
     load_weights,
     save_weights,
 )
-from ckptstructs.checkpoint import paths
+from ckptstructs.graph import paths
 from tests.checkpoint.refusals import refused, suggested
 from tests.support import (
     Net,

@@ -6,12 +6,15 @@ Keras 2.15.
 """
 
 import pathlib
+import pickle
 import zlib
 
 import numpy as np
 import tensorflow as tf
 
+import ckptstructs
 from ckptstructs import (
+    Checkpointable,
     List,
     Mapping,
     TrainingCheckpoint,
@@ -121,6 +124,25 @@ def fit_in_folder(folder, epochs):
     return model
 
 
+def new_pickled():
+    """Only TensorFlow's variables, since Keras's own pickles do not outlast a version."""
+    slots, owner = UniqueNameTracker(), Checkpointable()
+    slots.track(tf.Variable(ones()), "x")
+    owner.parts = Mapping(slots=slots, rows=List([tf.Variable(ones())]))
+    return owner
+
+
+def write_pickle(path):
+    owner = new_pickled()
+    numbered(owner.parts)
+    # Pickles name classes and functions by their modules, also those of hidden objects.
+    holder = Checkpointable()
+    holder.held = keras.metrics.Mean()
+    hidden = [type(holder._trackable_children()["held"]), type(owner.parts.weights[0])]
+    public = {name: getattr(ckptstructs, name) for name in ckptstructs.__all__}
+    pathlib.Path(path).write_bytes(pickle.dumps((owner, public, hidden * KERAS_3)))
+
+
 def expected(model):
     """Counts upward from a number that the variable's first path fixes."""
     starts, found = {}, {}
@@ -137,6 +159,7 @@ FILES = {
     "v1-stock": lambda path: tf.train.Checkpoint(model=numbered(new())).write(path),
     "v1-own": write_run,
     "v1-towers": write_towers,
+    "v1.pickle": write_pickle,
     "v1-folder": lambda path: fit_in_folder(path, epochs=3),
 }
 

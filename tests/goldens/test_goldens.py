@@ -1,5 +1,6 @@
 """What an earlier version saved must open, whole, in this one."""
 
+import pickle
 import shutil
 
 import pytest
@@ -47,6 +48,14 @@ def test_stock_checkpoint():
     ).assert_consumed()
 
     assert_same(expected(model), model)
+
+
+@needs_tensorflow
+def test_pickle():
+    owner, public, _ = pickle.loads((OWN_FOLDER / "v1.pickle").read_bytes())
+
+    assert_same(expected(owner.parts), owner.parts)
+    assert public == {name: getattr(ckptstructs, name) for name in public}
 
 
 @needs_tensorflow

@@ -1,0 +1,105 @@
+"""What `audit` tells the user: each problem, and its remedy in their own names."""
+
+import dataclasses
+
+from ckptstructs.frameworks.kinds import STRUCTURES, Kind, generation_of
+from ckptstructs.frameworks.walk import Live
+
+UNTRAINED = "it would not be trained"
+UNLISTED = "trainable_variables leaves it out"
+UNSAVED = "the model's own save_weights would drop it"
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    """One place where Keras would lose something.
+
+    Attributes:
+        path: Where it is, such as `blocks/0/heads`.
+        problem: What would happen to it.
+        remedy: What to change.
+    """
+
+    path: str
+    problem: str
+    remedy: str
+
+    def __str__(self) -> str:
+        return f"{self.path}: {self.problem} {self.remedy}"
+
+
+def other_keras(attribute: str, owner: Live, node: Live) -> Finding:
+    return Finding(
+        node.path,
+        f"This {type(node.value).__name__} is of Keras {generation_of(node.value)} and its "
+        f"owner of Keras {generation_of(owner.value)}, so it is neither trained nor saved.",
+        f"Make {_source(attribute)} with the same Keras as its owner. Containers "
+        "follow tf.keras, which TF_USE_LEGACY_KERAS=1 turns to Keras 2.",
+    )
+
+
+def lost(attribute: str, chain: list[Live], faults: list[str]) -> Finding:
+    """`chain` leads from the attribute to the layer or tensor that has the `faults`."""
+    top, end, source = chain[0], chain[-1], _source(attribute)
+    is_raw = end.kind is Kind.VARIABLE and generation_of(end.value) is None
+    trackable = next((node for node in chain if node.kind is Kind.TRACKABLE), None)
+    remedy = _use_containers(attribute, chain)
+    if UNLISTED in faults:
+        culprit, cause = top, "A tf.Module does not look inside Keras 3's layers"
+    elif trackable:
+        culprit, cause = (
+            trackable,
+            f"Keras does not see this {type(trackable.value).__name__}",
+        )
+    elif is_raw:
+        culprit, cause = end, "Keras does not see a raw tf.Variable"
+        if end is top:
+            remedy = f"Make {source} with self.add_weight(...), or hold it in a ckptstructs.List."
+    elif faults == [UNSAVED] and attribute.startswith("_"):
+        culprit, cause = top, f"Keras 3 takes the name {attribute} for its own"
+        remedy = f"Rename {source}, or save with ckptstructs.save_weights."
+    elif end is top:
+        culprit, cause = top, "Keras has lost track of this"
+    else:
+        culprit = chain[-2]
+        plain = [cls for cls in (list, dict) if isinstance(culprit.value, cls)]
+        name = (*plain, type(culprit.value))[0].__name__
+        cause = f"Keras does not follow what was put in this {name}"
+    return Finding(culprit.path, f"{cause}, so {' and '.join(faults)}.", remedy)
+
+
+def swappable_dict(attribute: str, top: Live, node: Live) -> Finding:
+    return Finding(
+        node.path,
+        "The model's own save_weights stores this dict by position, so another key "
+        "order would load weights into the wrong entries.",
+        _use_containers(attribute, [top] if node is top else [top, node]),
+    )
+
+
+def swappable_container(node: Live, siblings: list[str]) -> Finding:
+    return Finding(
+        node.path,
+        "The model's own save_weights stores this container by the order of the "
+        "assignments, so reordering those would swap it with its like.",
+        f"Keep {' and '.join(map(_source, siblings))} in one ckptstructs.Mapping, or "
+        "save with ckptstructs.save_weights.",
+    )
+
+
+def _use_containers(attribute: str, chain: list[Live]) -> str:
+    top, source = chain[0], _source(attribute)
+    if top.kind not in STRUCTURES:
+        return f"Hold it in a container: {source} = ckptstructs.List([...])."
+    container = "Mapping" if top.kind in (Kind.DICT, Kind.RECORD) else "List"
+    is_nested = any(node.kind in STRUCTURES for node in chain[1:])
+    inside = ", and each list or dict inside it a List or Mapping too" * is_nested
+    return f"Make {source} a ckptstructs.{container}{inside}."
+
+
+def _source(attribute: str) -> str:
+    return (
+        f"self.{attribute}"
+        if attribute.isidentifier()
+        else f"the attribute {attribute!r}"
+    )

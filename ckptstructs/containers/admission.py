@@ -1,0 +1,71 @@
+"""Decides whether the frameworks in use could train and save a would-be entry."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from ckptstructs.containers.layer.escort import is_member
+from ckptstructs.frameworks import anatomy
+from ckptstructs.frameworks.keras.active import BACKEND, GENERATION
+from ckptstructs.frameworks.kinds import (
+    LAYERS,
+    STRUCTURES,
+    Kind,
+    generation_of,
+    kind_of,
+)
+from ckptstructs.frameworks.tensorflow.checkpointable import NoDependency
+
+
+def objection(value: Any, container: Any) -> str | None:
+    """Why `value` cannot be an entry of `container`, and what to do, or None."""
+    kind, name = kind_of(value), type(value).__name__
+    if isinstance(value, NoDependency):
+        return "a container tracks every entry, so keep a NoDependency value outside it"
+    if kind in (Kind.SEQUENCE, Kind.DICT):
+        plain, ours = ("dict", "Mapping") if kind is Kind.DICT else ("list", "List")
+        return (
+            f"it is a plain {plain}, and a copy would miss what is added to it later. "
+            f"Wrap it: ckptstructs.{ours}(...)"
+        )
+    if isinstance(value, type):
+        return f"it is the class {value.__name__}. Add an instance of it"
+    if kind in (*STRUCTURES, Kind.STATELESS):
+        return (
+            f"a value of type {name} cannot be checkpointed. Add a layer, variable, "
+            "metric, optimizer, tf.Module or container, and keep other values outside"
+        )
+    if BACKEND != "tensorflow" and generation_of(value) is None:
+        return (
+            f"Keras's {BACKEND} backend cannot train a TensorFlow {name}. "
+            "Use a keras.Variable or a keras.Layer"
+        )
+    for _, member in anatomy.search(value, is_member):
+        if problem := _member_objection(member, container):
+            return f"it {'is' if member is value else 'holds'} {problem}"
+    return None
+
+
+def _member_objection(member: Any, container: Any) -> str | None:
+    generation = generation_of(member)
+    if generation not in (None, GENERATION):
+        return (
+            f"a {type(member).__name__} of Keras {generation}, but tf.keras, and so "
+            f"this container, is Keras {GENERATION}. Use one Keras throughout; "
+            "TF_USE_LEGACY_KERAS=1, set before TensorFlow is imported, selects Keras 2"
+        )
+    if kind_of(member) in LAYERS:
+        if any(layer is container for layer in member._flatten_layers()):
+            return (
+                "this container or something that holds it, and a container cannot be "
+                "inside itself. Add a copy, or a new container"
+            )
+    elif GENERATION == 3 and isinstance(member, tf.Variable) and member.trainable:
+        from ckptstructs.containers.layer.keras3.proxies import can_describe
+
+        if not can_describe(member):
+            return (
+                f"a variable of shape {member.shape} and type {member.dtype.name}, "
+                "which Keras cannot train. Change those, or pass trainable=False"
+            )
+    return None

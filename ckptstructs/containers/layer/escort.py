@@ -1,0 +1,126 @@
+"""Hidden layers that speak for the entries that Keras does not see into."""
+
+import weakref
+from typing import Any
+
+import tensorflow as tf
+
+from ckptstructs.containers.layer import own_variables
+from ckptstructs.containers.layer.entry_names import entry_name
+from ckptstructs.containers.layer.holder import Holder
+from ckptstructs.frameworks import anatomy
+from ckptstructs.frameworks.keras.active import GENERATION
+from ckptstructs.frameworks.kinds import LAYERS, STRUCTURES, Kind, kind_of
+from ckptstructs.frameworks.tensorflow import trackables
+
+
+def is_member(value: Any) -> bool:
+    """Whether `value` is state in itself, rather than something to look inside."""
+    kind = kind_of(value)
+    if kind is Kind.TRACKABLE:
+        return trackables.has_own_tensors(value)
+    return kind not in STRUCTURES
+
+
+def keras_saves(member: Any) -> bool:
+    """Whether Keras's savers take `member` in, once it is an attribute of a layer."""
+    kind = kind_of(member)
+    return kind in LAYERS or (
+        kind is Kind.OPTIMIZER and hasattr(member, "save_own_variables")
+    )
+
+
+class _Sighting:
+    """What an escort last found in its entry. Not a dict, which Keras would save."""
+
+    def __init__(self, entry: Any) -> None:
+        self.entry = entry
+        self.members: dict[tuple[str, ...], Any] = {}
+        self.in_progress = False
+
+
+class Escort(Holder):
+    """Lists and saves what is inside a `tf.Module`, a metric or another trackable."""
+
+    def __init__(self, entry: Any, label: str) -> None:
+        super().__init__(name=label)
+        self.__dict__["_sighting"] = _Sighting(entry)
+        if isinstance(entry, tf.Module):
+            # A `tf.Module` host searches `vars()`, which cannot look again.
+            self.__dict__["_module"] = entry
+
+    def _look_again(self) -> None:
+        """Modules create their variables lazily, and tell nobody."""
+        sighting = self.__dict__.get("_sighting")
+        if sighting is None or sighting.in_progress:
+            return
+        sighting.in_progress = True
+        try:
+            found = dict(anatomy.search(sighting.entry, is_member))
+            for path, member in sighting.members.items():
+                if found.get(path) is not member:
+                    self._delist(entry_name(*path), member)
+            for path, member in found.items():
+                if sighting.members.get(path) is not member:
+                    self._enlist_member(entry_name(*path), member)
+            sighting.members = found
+        finally:
+            sighting.in_progress = False
+
+    def _enlist_member(self, name: str, member: Any) -> None:
+        self._enlist(name, member)
+        # Keras 2 also saves metrics by position, unless it has met them by name.
+        if keras_saves(member) or GENERATION == 2:
+            self.__dict__[name] = member
+
+    def _contents(self) -> list[str]:
+        self._look_again()
+        return ["", *("/".join(path) for path in self._sighting.members if path)]
+
+    def _own_state(self) -> own_variables.State:
+        self._look_again()
+        state = {}
+        for path, member in self._sighting.members.items():
+            if keras_saves(member):
+                continue
+            if kind_of(member) is Kind.OPTIMIZER:
+                numbered = enumerate(member.variables())
+                state.update({(*path, str(n)): variable for n, variable in numbered})
+            else:
+                inside = anatomy.search(member, _is_stored)
+                state.update({path + tail: holder for tail, holder in inside})
+        return state
+
+    def __dir__(self) -> list[str]:
+        self._look_again()
+        return super().__dir__()
+
+
+def _is_stored(value: Any) -> bool:
+    return kind_of(value) in (Kind.VARIABLE, Kind.TRACKABLE) and is_member(value)
+
+
+def _kept_fresh(name: str) -> property:
+    def read(escort: Escort) -> Any:
+        if name not in vars(escort):
+            raise AttributeError(name)
+        escort._look_again()
+        return vars(escort)[name]
+
+    return property(read, lambda escort, value: vars(escort).update({name: value}))
+
+
+# A host reads these lists directly, so reading is the only moment to look again.
+for _name in Escort.TRACKING_LISTS:
+    setattr(Escort, _name, _kept_fresh(_name))
+
+# An escort keeps its entry alive, so the entry's id is not reused while it is listed.
+_ESCORTS: weakref.WeakValueDictionary[int, Escort] = weakref.WeakValueDictionary()
+
+
+def escort_for(entry: Any, label: str) -> Escort:
+    """The one escort of `entry`, so that a shared entry is counted and saved once."""
+    escort = _ESCORTS.get(id(entry))
+    if escort is None:
+        escort = _ESCORTS[id(entry)] = Escort(entry, label)
+    return escort

@@ -1,0 +1,1 @@
+"""The layer on Keras 3, on any backend."""

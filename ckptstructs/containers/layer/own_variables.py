@@ -1,0 +1,97 @@
+"""Stores variables and tables by name in the group that Keras gives a layer."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from ckptstructs import errors
+from ckptstructs.containers.layer.entry_names import entry_name
+from ckptstructs.frameworks.kinds import Kind, kind_of
+from ckptstructs.frameworks.tensorflow import trackables
+
+State = dict[tuple[str, ...], Any]
+
+
+# A JSON list of all keys. It shows that a group is ours, and what Keras would pass over.
+_CONTENTS = "contents"
+
+
+def has_contents(store: Any) -> bool:
+    return _CONTENTS in set(store.keys())
+
+
+def save(state: State, contents: list[str], store: Any) -> None:
+    store[_CONTENTS] = np.frombuffer(json.dumps(sorted(contents)).encode(), "uint8")
+    for path, tensor in _tensors(state):
+        if _needs_encoding(tensor):
+            encoded = tf.io.serialize_tensor(tensor.numpy()).numpy()
+            store[entry_name(*path)] = np.frombuffer(encoded, "uint8")
+        else:
+            store[entry_name(*path)] = np.asarray(tensor.numpy())
+
+
+def load(state: State, contents: list[str], store: Any) -> None:
+    """Loads all that fits before it raises, which is what `skip_mismatch` expects."""
+    unused = set(store.keys()) - {_CONTENTS}
+    problems = []
+
+    def read(path: tuple[str, ...], like: Any) -> Any:
+        name = entry_name(*path)
+        if name not in unused:
+            raise ValueError("it is not in the file")
+        unused.remove(name)
+        value = np.asarray(store[name])
+        if _needs_encoding(like):
+            return tf.io.parse_tensor(value.tobytes(), tf.as_dtype(like.dtype)).numpy()
+        return value
+
+    for path, holder in state.items():
+        try:
+            if kind_of(holder) is Kind.VARIABLE:
+                holder.assign(read(path, holder))
+            else:
+                tensors = _table_tensors(path, holder).items()
+                contained = {name: read((*path, name), like) for name, like in tensors}
+                trackables.restore_table(holder, contained)
+        except ValueError as error:
+            problems.append(f"cannot load {'/'.join(path)!r}: {error}")
+    if unused:
+        problems.append(
+            f"the file also holds {', '.join(sorted(unused))}: "
+            "add those entries, or call the model to create their variables"
+        )
+    if problems:
+        raise ValueError("; ".join(problems))
+    saved = json.loads(np.asarray(store[_CONTENTS]).tobytes())
+    if extra := sorted(set(saved) - set(contents)):
+        errors.warn(
+            f"The file has entries that this container lacks, and they were not loaded: "
+            f"{errors.shortened([repr(key) for key in extra])}."
+        )
+
+
+def _tensors(state: State) -> Iterator[tuple[tuple[str, ...], Any]]:
+    for path, holder in state.items():
+        if kind_of(holder) is Kind.VARIABLE:
+            yield path, holder
+        else:
+            for name, tensor in _table_tensors(path, holder).items():
+                yield (*path, name), tensor
+
+
+def _table_tensors(path: tuple[str, ...], holder: Any) -> dict[str, Any]:
+    if not trackables.is_mutable_table(holder):
+        where = f" at {'/'.join(path)!r}" if path else ""
+        raise ValueError(
+            f"Keras's files cannot hold the state of the {type(holder).__name__}"
+            f"{where} in this container. Save it with tf.train.Checkpoint."
+        )
+    return trackables.table_tensors(holder)
+
+
+def _needs_encoding(tensor: Any) -> bool:
+    """Not every Keras can write these types to HDF5."""
+    return tf.as_dtype(tensor.dtype) in (tf.string, tf.bfloat16)

@@ -1,0 +1,1 @@
+"""TensorFlow's checkpoint format, the tensor bundle."""

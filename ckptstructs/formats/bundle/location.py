@@ -1,0 +1,158 @@
+"""From a path as people give it to the prefix of a checkpoint's files."""
+
+import errno
+import os
+import re
+from pathlib import Path
+
+from google.protobuf import text_format
+
+from ckptstructs.errors import (
+    ArgumentError,
+    CheckpointError,
+    CorruptCheckpointError,
+    shortened,
+)
+from ckptstructs.frameworks.tensorflow.protos import CheckpointState
+
+PathLike = str | os.PathLike[str]
+
+STATE_FILE = "checkpoint"
+_DATA_SUFFIX = r"\.data-\d{5}-of-(\d{5})"
+_FILE_SUFFIX = re.compile(rf"(\.index|{_DATA_SUFFIX})$")
+# One slash is enough: pathlib folds the two in a URL.
+_URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+:/")
+_CONVERT = "then save it with ckptstructs.save_weights"
+_OTHER_FORMATS = {
+    b"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull` to get the file",
+    b"\x89HDF": f"an HDF5 file. Load it with model.load_weights, {_CONVERT}",
+    b"PK\x03\x04": (
+        f"a .keras or other zip file. Load it with keras.models.load_model, {_CONVERT}"
+    ),
+}
+
+
+def local(path: PathLike) -> Path:
+    text = os.fsdecode(path)
+    if _URL.match(text):
+        raise ArgumentError(
+            f"{text} is a remote URL. Atomic saves and checked loads need a real file "
+            "system: use a local path, and copy the files from or to there."
+        )
+    return Path(text).expanduser()
+
+
+def index_of(prefix: Path) -> Path:
+    return Path(f"{prefix}.index")
+
+
+def scratch_of(prefix: Path) -> tuple[Path, Path]:
+    """The lock file and the staging folder of a save in progress."""
+    hidden = f".{prefix.name}.ckptstructs"
+    return prefix.with_name(f"{hidden}-lock"), prefix.with_name(f"{hidden}-staging")
+
+
+def data_files(prefix: Path) -> dict[int, list[Path]]:
+    """The data files beside `prefix`, by the number of shards in their names."""
+    pattern = re.compile(re.escape(prefix.name) + _DATA_SUFFIX)
+    found: dict[int, list[Path]] = {}
+    for name in sorted(os.listdir(prefix.parent)) if prefix.parent.is_dir() else ():
+        if match := pattern.fullmatch(name):
+            found.setdefault(int(match[1]), []).append(prefix.parent / name)
+    return found
+
+
+def prefix_to_write(path: PathLike) -> Path:
+    given = local(path)
+    is_folder = given.is_dir() and not index_of(given).exists()
+    if is_folder or os.fsdecode(path).endswith("/"):
+        raise ArgumentError(
+            f"{given} names a folder, but a checkpoint is a few files that share a "
+            f"prefix. Pass one, such as {str(given / 'weights')!r}."
+        )
+    if given.suffix in (".h5", ".hdf5", ".keras"):
+        raise ArgumentError(
+            f"{given} is named like one of Keras's own files, but this would be a "
+            "TensorFlow checkpoint. Drop the extension, or use the model's own method."
+        )
+    return _without_suffix(given)
+
+
+def prefix_to_read(path: PathLike) -> Path:
+    given = local(path)
+    for prefix in (given, _without_suffix(given)):
+        if index_of(prefix).is_file():
+            return prefix
+    if given.is_dir():
+        return _prefix_in(given)
+    if given.name in (STATE_FILE, "saved_model.pb") and given.is_file():
+        return _prefix_in(given.parent)
+    prefix = _without_suffix(given)
+    # Beside a staging folder, they are from a first save that has not committed.
+    if data_files(prefix) and not scratch_of(prefix)[1].exists():
+        raise CorruptCheckpointError(
+            f"{index_of(prefix)} is missing, and the data files beside it cannot be "
+            "read without it."
+        )
+    if given.is_file():
+        refuse_other_format(given)
+        raise CheckpointError(
+            f"{given} is not a TensorFlow checkpoint, which is an .index file with "
+            ".data files beside it."
+        )
+    raise _not_found(given)
+
+
+def refuse_other_format(file: Path) -> None:
+    with file.open("rb") as opened:
+        start = opened.read(32)
+    for signature, description in _OTHER_FORMATS.items():
+        if start.startswith(signature):
+            raise CheckpointError(
+                f"{file} is not a TensorFlow checkpoint, but {description}."
+            )
+
+
+def _without_suffix(path: Path) -> Path:
+    return Path(_FILE_SUFFIX.sub("", str(path)))
+
+
+def _not_found(path: Path) -> FileNotFoundError:
+    return FileNotFoundError(errno.ENOENT, "No such checkpoint", str(path))
+
+
+def _prefix_in(folder: Path) -> Path:
+    if index_of(saved_model := folder / "variables" / "variables").is_file():
+        return saved_model
+    if (folder / STATE_FILE).is_file():
+        named = _newest_in(folder / STATE_FILE)
+        # The folder may have been moved or copied since, so look inside it first.
+        inside = folder / re.split(r"[/\\]", named)[-1]
+        if index_of(inside).is_file():
+            return inside
+        if index_of(elsewhere := folder / local(named)).is_file():
+            return elsewhere
+        raise _not_found(inside)
+    found = sorted(file.name for file in folder.iterdir() if file.suffix == ".index")
+    if len(found) > 1:
+        raise ArgumentError(
+            f"{folder} holds several checkpoints, and no `{STATE_FILE}` file to say "
+            f"which is the newest. Name one: {shortened(found)}."
+        )
+    if not found:
+        raise _not_found(folder)
+    return _without_suffix(folder / found[0])
+
+
+def _newest_in(state_file: Path) -> str:
+    try:
+        text = state_file.read_text(encoding="utf-8-sig")
+        state = text_format.Parse(text, CheckpointState(), allow_unknown_field=True)
+        if not state.model_checkpoint_path:
+            raise ValueError("it has no model_checkpoint_path")
+    except (text_format.ParseError, ValueError) as error:
+        raise CorruptCheckpointError(
+            f"{state_file} does not name the newest checkpoint ({error}). Pass the "
+            "checkpoint's own path instead of its folder."
+        ) from None
+    return str(state.model_checkpoint_path)

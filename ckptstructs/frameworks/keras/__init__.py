@@ -1,0 +1,1 @@
+"""The adapter for Keras, of either generation."""

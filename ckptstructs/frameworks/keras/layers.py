@@ -1,0 +1,144 @@
+"""What a checkpoint needs to know about layers and models, of either Keras."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from ckptstructs.frameworks import anatomy
+from ckptstructs.frameworks.keras.active import keras
+from ckptstructs.frameworks.kinds import KERAS_PACKAGES, generation_of
+from ckptstructs.frameworks.tensorflow import states
+
+# A Sequential or Functional model's own indexes of its layers.
+_STACK_INDEXES = frozenset(
+    {
+        "_functional",
+        "_layers",
+        "_operations",
+        "_operations_by_depth",
+        "_nodes",
+        "_nodes_by_depth",
+    }
+)
+# Scratch state of `adapt`, or a view of the vocabulary.
+LOOKUP_SCRATCH = frozenset(
+    {"token_counts", "token_document_counts", "num_documents", "idf_weights"}
+)
+
+
+def _keras_classes(cls: type) -> tuple[str, ...]:
+    """The names of the classes of Keras that `cls` derives from, nearest first."""
+    bases = [base for base in cls.__mro__ if base.__module__.startswith(KERAS_PACKAGES)]
+    return tuple(base.__name__ for base in bases)
+
+
+keras_classes: Callable[[type], tuple[str, ...]] = functools.cache(_keras_classes)
+
+
+def is_model(value: Any) -> bool:
+    return "Model" in keras_classes(type(value))
+
+
+def is_sequential(value: Any) -> bool:
+    return "Sequential" in keras_classes(type(value))
+
+
+def is_built_in(layer: Any) -> bool:
+    """Whether `layer` is one of Keras's ready-made layers, or derives from one."""
+    return keras_classes(type(layer))[0] != "Layer" and not is_model(layer)
+
+
+def is_stock(layer: Any) -> bool:
+    """Whether the very class of `layer` is Keras's, and not a mere base to fill."""
+    cls = type(layer)
+    return cls.__module__.startswith(KERAS_PACKAGES) and cls.__name__ not in (
+        "Layer",
+        "Model",
+    )
+
+
+@functools.cache
+def built_in_names() -> tuple[str, ...]:
+    return (*dir(keras.layers), "Sequential", "Functional", "Model")
+
+
+def stacked_layers(layer: Any) -> list[Any] | None:
+    """The layers of a Sequential or Functional model, and otherwise None."""
+    classes = keras_classes(type(layer))
+    return layer.layers if "Sequential" in classes or "Functional" in classes else None
+
+
+def has_weights(layer: Any) -> bool:
+    """As Keras 2 decides it when it numbers the `layer_with_weights` edges."""
+    if is_model(layer) and not layer.built and generation_of(layer) == 2:
+        return False  # It would raise.
+    return bool(layer.weights)
+
+
+def named_parts(layer: Any) -> anatomy.Parts:
+    """A layer's parts, apart from its stacked layers, and with what it has learned."""
+    classes = keras_classes(type(layer))
+    if "Sequential" in classes or "Functional" in classes:
+        return [
+            (name, part)
+            for name, part in anatomy.parts(layer, _STACK_INDEXES)
+            if not name.startswith(("layer-", "layer_with_weights-"))
+        ]
+    if "IndexLookup" in classes:
+        parts = anatomy.parts(layer, LOOKUP_SCRATCH | {"lookup_table"})
+        return [*parts, ("vocabulary", states.Vocabulary(layer))]
+    if "Discretization" in classes and layer.num_bins is not None:
+        parts = anatomy.parts(layer, frozenset({"summary"}))
+        return [*parts, ("bin_boundaries", states.BinBoundaries(layer))]
+    return anatomy.parts(layer)
+
+
+def own_variables(layer: Any) -> list[Any]:
+    """The variables that `layer` itself tracks, with or without an attribute."""
+    if generation_of(layer) == 3:
+        return [*layer._trainable_variables, *layer._non_trainable_variables]
+    return [*layer._trainable_weights, *layer._non_trainable_weights]
+
+
+def private_stores(layer: Any) -> list[str]:
+    """What a layer writes to Keras's files by its own code, besides its variables."""
+    cls, stores = type(layer), []
+    if _is_users(getattr(cls, "save_assets", None)):
+        stores.append("assets")
+    # The wrapper also stores a torch module's buffers, which are not variables.
+    if layer.built and (
+        _is_users(cls.save_own_variables) or cls.__name__ == "TorchModuleWrapper"
+    ):
+        store: dict[str, Any] = {}
+        with contextlib.suppress(
+            NotImplementedError
+        ):  # There are no values in a graph.
+            layer.save_own_variables(store)
+        if len(store) > len(layer.weights):
+            stores.append("own_variables")
+    return stores
+
+
+@functools.cache
+def _is_users(method: Any) -> bool:
+    return method is not None and not method.__module__.startswith(KERAS_PACKAGES)
+
+
+def derives_state(layer: Any) -> bool:
+    """Whether `finalize_state` recomputes something from the layer's variables."""
+    finalize = getattr(type(layer), "finalize_state", None)
+    return finalize is not None and finalize.__qualname__ != "Layer.finalize_state"
+
+
+def sync_state(model: Any) -> None:
+    """During `fit`, JAX keeps the values outside the variables."""
+    if getattr(model, "_jax_state", None):
+        model.jax_state_sync()
+
+
+def retrace(model: Any) -> None:
+    """Traced functions hold derived state, like a vocabulary, as a constant."""
+    for step in ("train", "test", "predict"):
+        if getattr(model, f"{step}_function", None) is not None:
+            getattr(model, f"make_{step}_function")(force=True)

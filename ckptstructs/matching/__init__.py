@@ -1,0 +1,1 @@
+"""From two graphs to a plan for a load, or to what does not fit."""

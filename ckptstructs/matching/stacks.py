@@ -1,0 +1,263 @@
+"""Pairs the layers of a Sequential or Functional model with those in a file.
+
+A name that the user chose decides, and then the chosen names around a layer. The rest go
+by position or, where that disagrees with the order in which Keras numbered them, by
+whichever of the two fits the shapes. Where layers were added or removed, each goes by how
+many of its class come before it.
+"""
+
+import dataclasses
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from ckptstructs.graph.labels import Label, Place
+from ckptstructs.graph.nodes import Node, holds_required_state
+
+Pairs = list[tuple[Node, Node]]
+_UNKNOWN = Label(None)
+
+
+class Pairing(NamedTuple):
+    pairs: Pairs
+    # If not empty, another pairing that fits just as well, where it differs.
+    rival: Pairs
+
+
+@dataclasses.dataclass
+class Pairer:
+    """Pairs the layers of one live model and one saved model."""
+
+    is_sequential: bool
+    skipped: set[Node]
+    shapes: Callable[[Node], list[str]]
+    # `Node.places` of both models. Old files have none.
+    places: dict[Node, Place]
+
+    def pair(self, live: list[Node], saved: list[Node]) -> Pairing:
+        named: Pairs = []
+        for label_of in (_own_label, _first_inner_label):
+            named += _by_chosen_name(*unpaired(live, saved, named), label_of)
+        found = Pairing(list(named), [])
+        self._by_names_around(*unpaired(live, saved, named), found)
+        self._by_order(*unpaired(live, saved, found.pairs), found)
+        is_wiring_known = self.is_sequential or all(
+            layer in self.places for layer in saved
+        )
+        if not (is_wiring_known or found.rival):
+            found.rival.extend(
+                self._twins_in_doubt(live, saved, named, dict(found.pairs))
+            )
+        return found
+
+    def fits(self, live: Node, saved: Node) -> bool:
+        return self.shapes(live) == self.shapes(saved)
+
+    def _by_names_around(
+        self, live: list[Node], saved: list[Node], found: Pairing
+    ) -> None:
+        def names_around(layer: Node) -> list[tuple[str, str]]:
+            place = self.places.get(layer)
+            # One that may have been added or removed must not make up the numbers.
+            if place is None or (
+                len(live) != len(saved)
+                and (
+                    layer in self.skipped or _own_label(layer).chosen or not place.after
+                )
+            ):
+                return []
+            return [(place.before, place.after)]
+
+        self._by_groups(live, saved, names_around, found)
+
+    def _by_order(self, live: list[Node], saved: list[Node], found: Pairing) -> None:
+        # A skipped layer holds its place, unless it is the one that was added or removed.
+        dropped = []
+        if len(live) != len(saved):
+            longer = max(live, saved, key=len)
+            dropped = [layer for layer in longer if layer in self.skipped]
+            longer[:] = [layer for layer in longer if layer not in self.skipped]
+        if len(live) != len(saved):
+            self._in_unequal_numbers(live, saved, dropped, found)
+            return
+        pairs = _by_position(live, saved)
+        by_number = (
+            pairs if self.is_sequential else _by_family(live, saved, by_number=True)
+        )
+        differing = set(by_number) - set(pairs)
+        if differing and len(by_number) == len(pairs):
+            if not all(self.fits(*pair) for pair in pairs):
+                pairs = by_number
+            elif all(self.fits(*pair) for pair in by_number):
+                found.rival.extend(pair for pair in by_number if pair in differing)
+        found.pairs.extend(pairs)
+
+    def _in_unequal_numbers(
+        self, live: list[Node], saved: list[Node], dropped: list[Node], found: Pairing
+    ) -> None:
+        # Ranks count the made-up names that were dropped too, and so are no guide then.
+        if all(layer in self.places for layer in (*live, *saved)) and not any(
+            _own_label(layer).family for layer in dropped
+        ):
+            self._by_rank(live, saved, self.places, found)
+            return
+        if not self.is_sequential:
+            self._by_rank(live, saved, {}, found)
+        live, saved = unpaired(live, saved, found.pairs)
+        found.pairs.extend(_by_family(live, saved, by_number=False))
+
+    def _by_rank(
+        self,
+        live: list[Node],
+        saved: list[Node],
+        places: dict[Node, Place],
+        found: Pairing,
+    ) -> None:
+        """Adding or cutting off a branch changes positions, but not what comes before."""
+
+        def rank(layer: Node) -> list[Any]:
+            family = _own_label(layer).family
+            return [(family, places.get(layer, Place()).rank)] if family else []
+
+        def branch(layer: Node) -> list[Any]:
+            return [(key, places.get(layer, Place()).before) for key in rank(layer)]
+
+        def likeness(layer: Node) -> list[Any]:
+            return [(key, *self.shapes(layer)) for key in branch(layer)]
+
+        # The rank alone serves where a name before the layer has changed.
+        for keys in (branch, rank, likeness):
+            self._by_groups(live, saved, keys, found)
+            live, saved = unpaired(live, saved, found.pairs)
+        # What is left is twins side by side, of which some have no counterpart.
+        theirs = _grouped(saved, likeness)
+        for alike, ours in _grouped(live, likeness).items():
+            found.pairs.extend(_by_position(ours, theirs[alike]))
+            found.rival.extend(_by_position(ours[::-1], theirs[alike][::-1]))
+
+    def _by_groups(
+        self,
+        live: list[Node],
+        saved: list[Node],
+        keys: Callable[[Node], Any],
+        found: Pairing,
+    ) -> None:
+        """Pairs within each group that is as large on both sides."""
+        theirs = _grouped(saved, keys)
+        for key, ours in _grouped(live, keys).items():
+            if len(ours) == len(theirs[key]):
+                self._by_order(ours, theirs[key], found)
+
+    def _twins_in_doubt(
+        self,
+        live: list[Node],
+        saved: list[Node],
+        named: Pairs,
+        partner: dict[Node, Node],
+    ) -> Pairs:
+        """Twins that only their position pairs, where that may have changed."""
+        by_name, position = dict(named), {layer: n for n, layer in enumerate(saved)}
+        moves = [
+            (position[by_name[n]], at) for at, n in enumerate(live) if n in by_name
+        ]
+        # If named layers changed places, so may the unnamed twins on their branches.
+        have_moved = moves != sorted(moves) or (
+            len(live) == len(saved) and any(old != new for old, new in moves)
+        )
+        unnamed = dict.fromkeys(n for n in live if n in partner and n not in by_name)
+        # With no name at all in the file, there is no order of creation to check against.
+        side_by_side = _grouped(
+            (n for n in unnamed if not _first_inner_label(partner[n]).name),
+            lambda layer: [self.places.get(layer, Place()).rank],
+        )
+        for group in [live] if have_moved else side_by_side.values():
+            for one, other in itertools.pairwise(group):
+                if one in unnamed and other in unnamed:
+                    swapped = [(one, partner[other]), (other, partner[one])]
+                    if all(self.fits(*pair) for pair in swapped):
+                        return swapped
+        return []
+
+
+def _own_label(layer: Node) -> Label:
+    return layer.label or _UNKNOWN
+
+
+def _first_inner_label(layer: Node) -> Label:
+    """Old files do not record a nested model's name, but do those of its layers."""
+    for _ in range(8):
+        inner = next(filter(holds_required_state, (layer.stack or {}).values()), None)
+        layer = inner or layer
+        if inner is None:
+            break
+    return _own_label(layer)
+
+
+def _grouped(layers: Iterable[Node], keys: Callable[[Node], Any]) -> Any:
+    groups = defaultdict(list)
+    for layer in layers:
+        for key in keys(layer):
+            groups[key].append(layer)
+    return groups
+
+
+def _by_chosen_name(
+    live: list[Node], saved: list[Node], label_of: Callable[[Node], Label]
+) -> Pairs:
+    chosen = [layer for layer in live if label_of(layer).chosen]
+    if not chosen:
+        return []
+    ours = _grouped(chosen, lambda layer: [label_of(layer).name])
+    exact = _grouped(saved, lambda layer: [label_of(layer).name])
+    hinted = _grouped(saved, lambda layer: label_of(layer).aliases)
+    claims = defaultdict(list)
+    for name, layers in ours.items():
+        theirs = exact[name] or hinted[name]
+        if len(layers) == len(theirs) == 1:
+            claims[theirs[0]].append(layers[0])
+    return [
+        (layers[0], theirs)
+        for theirs, layers in claims.items()
+        if len(layers) == 1
+        and (label_of is _own_label or not _were_named_apart(layers[0], theirs))
+    ]
+
+
+def unpaired(
+    live: list[Node], saved: list[Node], pairs: Pairs
+) -> tuple[list[Node], list[Node]]:
+    taken = {layer for both in pairs for layer in both}
+    return [n for n in live if n not in taken], [n for n in saved if n not in taken]
+
+
+def _were_named_apart(live: Node, saved: Node) -> bool:
+    return _own_label(live).chosen and _own_label(saved).chosen
+
+
+def _by_position(live: list[Node], saved: list[Node]) -> Pairs:
+    pairs = zip(live, saved, strict=False)
+    return [both for both in pairs if not _were_named_apart(*both)]
+
+
+def _by_family(live: list[Node], saved: list[Node], *, by_number: bool) -> Pairs:
+    """Pairs Dense with Dense, and so on. What is left over goes by position."""
+
+    def families(layers: list[Node]) -> Any:
+        made_up = [layer for layer in layers if _first_inner_label(layer).family]
+        if by_number:
+            made_up.sort(key=lambda layer: _first_inner_label(layer).number)
+        return _grouped(
+            made_up, lambda n: [(bool(n.stack), _first_inner_label(n).family)]
+        )
+
+    theirs = families(saved)
+    pairs: Pairs = []
+    for family, ours in families(live).items():
+        if not by_number or len(ours) == len(theirs[family]):
+            pairs += _by_position(ours, theirs[family])
+    live, saved = unpaired(live, saved, pairs)
+    if len(live) != len(saved):
+        # With layers added or removed, position tells only of those that have no name.
+        saved = [layer for layer in saved if not _own_label(layer).name]
+    return pairs + _by_position(live, saved)
