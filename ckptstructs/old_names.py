@@ -18,7 +18,7 @@ _MOVED = {
     "frameworks.configs": {"Variable": "containers.layer.configs.Variable"},
     "frameworks.keras3": {},
     "frameworks.keras3.proxies": {"Proxy": "containers.layer.keras3.proxies.Proxy"},
-    "frameworks.stand_ins": {"StandIn": "frameworks.tensorflow.stand_ins.StandIn"},
+    "frameworks.stand_ins": {"StandIn": "frameworks.tensorflow.views.TrackableView"},
 }
 
 

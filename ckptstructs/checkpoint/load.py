@@ -13,7 +13,7 @@ from ckptstructs.frameworks.keras import layers
 from ckptstructs.frameworks.kinds import Kind
 from ckptstructs.frameworks.walk import Walk
 from ckptstructs.graph import nodes as graph
-from ckptstructs.matching.complaints import mismatch_error
+from ckptstructs.matching.explain import mismatch_error
 from ckptstructs.matching.match import Match
 from ckptstructs.matching.verdict import Verdict
 
@@ -79,7 +79,7 @@ def load_weights(
         session = session_for(verdict.active, session)
         if (
             verdict.mismatched
-            or verdict.rivals
+            or verdict.ambiguous
             or verdict.unbuilt
             or (verdict.missing and not allow_missing)
             or (verdict.unused and not allow_unused)

@@ -17,7 +17,7 @@ from ckptstructs.frameworks.keras import layers
 from ckptstructs.frameworks.kinds import LAYERS, Kind
 from ckptstructs.frameworks.walk import Live, Walk
 from ckptstructs.graph import nodes as graph
-from ckptstructs.matching.complaints import HOW_TO_BUILD
+from ckptstructs.matching.explain import HOW_TO_BUILD
 
 
 def save_weights(

@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from ckptstructs.containers.layer.escort import is_member
+from ckptstructs.containers.layer.wrapper import is_member
 from ckptstructs.frameworks import anatomy
 from ckptstructs.frameworks.keras.active import BACKEND, GENERATION
 from ckptstructs.frameworks.kinds import (

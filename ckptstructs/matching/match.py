@@ -24,7 +24,7 @@ class Match:
         pairs: Every pair. A shared node can be in several.
         partners: The other side's nodes, for each node of either side that has any.
         skipped: The nodes that `skip` names, with their partners.
-        rivals: For each model whose layers can be paired in two ways, the other way.
+        ambiguous: For each model whose layers can be paired in two ways, the other way.
     """
 
     def __init__(
@@ -38,7 +38,7 @@ class Match:
         self.live, self.saved, self.generation = live, saved, generation
         self.pairs: list[tuple[Live, Saved]] = []
         self.partners: dict[Node, list[Any]] = {}
-        self.rivals: dict[Live, stacks.Pairs] = {}
+        self.ambiguous: dict[Live, stacks.Pairs] = {}
         self._excuse_what_the_file_cannot_have()
         named = [self._find_skipped(path) for path in skip]
         self.skipped = {ours or theirs for ours, theirs in named}
@@ -198,9 +198,9 @@ class Match:
         # Layers that an attribute has paired need no guessing.
         held = set(others)
         settled = [(n, p) for n in mine for p in self.partners.get(n, ()) if p in held]
-        pairs, rival = pairer.pair(*stacks.unpaired(mine, others, settled))
-        if rival:
-            self.rivals[ours] = rival
+        pairs, alternative = pairer.pair(*stacks.unpaired(mine, others, settled))
+        if alternative:
+            self.ambiguous[ours] = alternative
         for pair in pairs + pairer.pair(my_minor, other_minor).pairs:
             self._pair(*pair)
 

@@ -22,7 +22,7 @@ _UNKNOWN = Label(None)
 class Pairing(NamedTuple):
     pairs: Pairs
     # If not empty, another pairing that fits just as well, where it differs.
-    rival: Pairs
+    alternative: Pairs
 
 
 @dataclasses.dataclass
@@ -45,8 +45,8 @@ class Pairer:
         is_wiring_known = self.is_sequential or all(
             layer in self.places for layer in saved
         )
-        if not (is_wiring_known or found.rival):
-            found.rival.extend(
+        if not (is_wiring_known or found.alternative):
+            found.alternative.extend(
                 self._twins_in_doubt(live, saved, named, dict(found.pairs))
             )
         return found
@@ -90,7 +90,9 @@ class Pairer:
             if not all(self.fits(*pair) for pair in pairs):
                 pairs = by_number
             elif all(self.fits(*pair) for pair in by_number):
-                found.rival.extend(pair for pair in by_number if pair in differing)
+                found.alternative.extend(
+                    pair for pair in by_number if pair in differing
+                )
         found.pairs.extend(pairs)
 
     def _in_unequal_numbers(
@@ -134,7 +136,7 @@ class Pairer:
         theirs = _grouped(saved, likeness)
         for alike, ours in _grouped(live, likeness).items():
             found.pairs.extend(_by_position(ours, theirs[alike]))
-            found.rival.extend(_by_position(ours[::-1], theirs[alike][::-1]))
+            found.alternative.extend(_by_position(ours[::-1], theirs[alike][::-1]))
 
     def _by_groups(
         self,

@@ -61,9 +61,9 @@ class Verdict:
         excused = skipped | self._spare_optimizers() | self._idle
         self.unused = self._unmatched(saved, excused)
         self.unbuilt = self._unbuilt() if self.unused else []
-        self.rivals = {
+        self.ambiguous = {
             model: pairs
-            for model, pairs in match.rivals.items()
+            for model, pairs in match.ambiguous.items()
             if any(ours in in_play for ours, _ in pairs) and model in partners
         }
 
@@ -208,7 +208,7 @@ class Verdict:
             and node not in counted
             and node not in self.match.partners
         ]
-        undecided = [ours for pairs in self.rivals.values() for ours, _ in pairs]
+        undecided = [ours for pairs in self.ambiguous.values() for ours, _ in pairs]
         return LoadReport(
             loaded=[] if failed else [node.path for node in self.loads],
             missing=[node.path for node in self.missing],

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from ckptstructs.formats.bundle import shards
+from ckptstructs.formats.bundle import threads
 from ckptstructs.frameworks import variables
 
 
@@ -34,7 +34,7 @@ class Buffers:
             }
 
         sizes = [variables.rough_size(tensor) for tensor in tensors.values()]
-        parts = shards.run(copy_some, shards.balanced(sizes))
+        parts = threads.run(copy_some, threads.balanced(sizes))
         self._tensors = {key: tensor for part in parts for key, tensor in part.items()}
         return dict(self._tensors)
 

@@ -11,7 +11,7 @@ from ckptstructs.frameworks.keras import fitting
 from ckptstructs.frameworks.kinds import Kind
 from ckptstructs.frameworks.walk import Walk
 from ckptstructs.graph import nodes as graph
-from ckptstructs.matching.complaints import HOW_TO_BUILD
+from ckptstructs.matching.explain import HOW_TO_BUILD
 from ckptstructs.training.folder import Folder, Record
 from ckptstructs.training.ranking import Ranking, whole_number
 from ckptstructs.training.run import Run

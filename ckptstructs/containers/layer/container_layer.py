@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 
 from ckptstructs.containers.layer import configs, own_variables
 from ckptstructs.containers.layer.entry_names import entry_name
-from ckptstructs.containers.layer.escort import escort_for, keras_saves
-from ckptstructs.containers.layer.holder import Holder
+from ckptstructs.containers.layer.uncalled import UncalledLayer
+from ckptstructs.containers.layer.wrapper import keras_saves, wrapper_for
 from ckptstructs.frameworks import anatomy
 from ckptstructs.frameworks.kinds import LAYERS, Entries, HasEntries, Kind, kind_of
 from ckptstructs.frameworks.tensorflow import trackables
@@ -15,7 +15,7 @@ _Self = TypeVar("_Self", bound="ContainerLayer")
 
 
 @trackables.untraced
-class ContainerLayer(Holder, HasEntries):
+class ContainerLayer(UncalledLayer, HasEntries):
     """Stores entries under string keys, and shows them to both frameworks."""
 
     def __init__(self) -> None:
@@ -30,7 +30,7 @@ class ContainerLayer(Holder, HasEntries):
         name = entry_name(key)
         member = entry
         if kind_of(entry) is not Kind.VARIABLE and not keras_saves(entry):
-            member = escort_for(entry, f"{self.name}_{name}")
+            member = wrapper_for(entry, f"{self.name}_{name}")
         self._entries.by_key[key] = entry
         self._entries.in_order.append(entry)
         # Keras saves a layer's attributes by name, and this is how it finds the key.

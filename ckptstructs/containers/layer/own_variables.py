@@ -48,14 +48,14 @@ def load(state: State, contents: list[str], store: Any) -> None:
             return tf.io.parse_tensor(value.tobytes(), tf.as_dtype(like.dtype)).numpy()
         return value
 
-    for path, holder in state.items():
+    for path, stored in state.items():
         try:
-            if kind_of(holder) is Kind.VARIABLE:
-                holder.assign(read(path, holder))
+            if kind_of(stored) is Kind.VARIABLE:
+                stored.assign(read(path, stored))
             else:
-                tensors = _table_tensors(path, holder).items()
+                tensors = _table_tensors(path, stored).items()
                 contained = {name: read((*path, name), like) for name, like in tensors}
-                trackables.restore_table(holder, contained)
+                trackables.restore_table(stored, contained)
         except ValueError as error:
             problems.append(f"cannot load {'/'.join(path)!r}: {error}")
     if unused:
@@ -74,22 +74,22 @@ def load(state: State, contents: list[str], store: Any) -> None:
 
 
 def _tensors(state: State) -> Iterator[tuple[tuple[str, ...], Any]]:
-    for path, holder in state.items():
-        if kind_of(holder) is Kind.VARIABLE:
-            yield path, holder
+    for path, stored in state.items():
+        if kind_of(stored) is Kind.VARIABLE:
+            yield path, stored
         else:
-            for name, tensor in _table_tensors(path, holder).items():
+            for name, tensor in _table_tensors(path, stored).items():
                 yield (*path, name), tensor
 
 
-def _table_tensors(path: tuple[str, ...], holder: Any) -> dict[str, Any]:
-    if not trackables.is_mutable_table(holder):
+def _table_tensors(path: tuple[str, ...], stored: Any) -> dict[str, Any]:
+    if not trackables.is_mutable_table(stored):
         where = f" at {'/'.join(path)!r}" if path else ""
         raise ValueError(
-            f"Keras's files cannot hold the state of the {type(holder).__name__}"
+            f"Keras's files cannot hold the state of the {type(stored).__name__}"
             f"{where} in this container. Save it with tf.train.Checkpoint."
         )
-    return trackables.table_tensors(holder)
+    return trackables.table_tensors(stored)
 
 
 def _needs_encoding(tensor: Any) -> bool:

@@ -15,7 +15,7 @@ from typing import Any
 import tensorflow as tf
 
 from ckptstructs.errors import CheckpointError, WriteError
-from ckptstructs.formats.bundle import location, reader, shards
+from ckptstructs.formats.bundle import location, reader, threads
 from ckptstructs.frameworks import variables
 from ckptstructs.storage import locks
 
@@ -132,7 +132,7 @@ def _stage(
     fsync: bool,
 ) -> None:
     items = list(tensors.items())
-    groups = shards.balanced(
+    groups = threads.balanced(
         [variables.rough_size(tensor) for tensor in tensors.values()]
     )
     parts = [dict(items[index] for index in group) for group in groups]
@@ -159,9 +159,9 @@ def _stage(
         )
 
     try:
-        shards.run(save, range(len(parts)))
+        threads.run(save, range(len(parts)))
         if parts[1:]:
-            shards.run(merge, [names])
+            threads.run(merge, [names])
     except tf.errors.OpError as error:
         is_full = isinstance(error, tf.errors.ResourceExhaustedError)
         reason = error.message.split(" [Op:")[0].rpartition("; ")[2]

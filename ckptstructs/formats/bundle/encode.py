@@ -99,10 +99,10 @@ class Encoding:
         self._protos[ids[node]].children.add(
             node_id=len(self._graph.nodes), local_name=SLOTS_EDGE
         )
-        holder = self._graph.nodes.add()
+        slot_list = self._graph.nodes.add()
         for (name, variable), slot in (node.slots or {}).items():
             if slot in ids:
-                holder.slot_variables.add(
+                slot_list.slot_variables.add(
                     original_variable_node_id=ids[variable],
                     slot_name=name,
                     slot_variable_node_id=ids[slot],

@@ -14,7 +14,7 @@ from typing import Any
 import tensorflow as tf
 
 from ckptstructs.errors import CorruptCheckpointError
-from ckptstructs.formats.bundle import location, shards
+from ckptstructs.formats.bundle import location, threads
 from ckptstructs.frameworks import variables
 from ckptstructs.frameworks.tensorflow import ops
 from ckptstructs.graph import paths
@@ -58,10 +58,12 @@ class Reader:
             return {}
         sizes = [self.size(key) for key in keys]
         self._refuse_impossible_sizes(keys, sizes)
-        groups = [[keys[index] for index in group] for group in shards.balanced(sizes)]
+        groups = [[keys[index] for index in group] for group in threads.balanced(sizes)]
         try:
             buffers = self._buffers([key for group in groups[1:] for key in group])
-            parts = shards.run(lambda group: self._restore_into(buffers, group), groups)
+            parts = threads.run(
+                lambda group: self._restore_into(buffers, group), groups
+            )
         except _FAILURES as error:
             for files in location.data_files(self.prefix).values():
                 for file in files:
@@ -83,7 +85,7 @@ class Reader:
         Their cost is per tensor, as is that of matching, so the one hides the other.
         """
         with ThreadPoolExecutor(1) as pool:
-            fetched = shards.start(pool, self._restore_small, _MOST_BYTES_AHEAD)
+            fetched = threads.start(pool, self._restore_small, _MOST_BYTES_AHEAD)
 
             def read(keys: Sequence[str]) -> dict[str, Any]:
                 ready = fetched()

@@ -7,7 +7,7 @@ from tensorflow.python.trackable import data_structures
 
 from ckptstructs.frameworks import anatomy
 from ckptstructs.frameworks.kinds import generation_of
-from ckptstructs.frameworks.tensorflow import stand_ins
+from ckptstructs.frameworks.tensorflow import views
 from ckptstructs.frameworks.tensorflow.protos import TrackableObjectGraph
 from ckptstructs.frameworks.tensorflow.trackables import AutoTrackable
 
@@ -38,10 +38,10 @@ class Checkpointable(AutoTrackable):  # type: ignore[misc]
         if isinstance(value, data_structures.NoDependency):
             exempt.add(name)
         elif generation_of(value) == 3:
-            self._track_trackable(stand_ins.trackable_for(value), name, overwrite=True)
+            self._track_trackable(views.trackable_for(value), name, overwrite=True)
 
 
 def list_objects(root: Any) -> list[Any]:
     """Lists `root` and every object that a checkpoint of it would cover, each once."""
-    found = checkpoint.list_objects(stand_ins.trackable_for(root))
-    return [o.original if isinstance(o, stand_ins.StandIn) else o for o in found]
+    found = checkpoint.list_objects(views.trackable_for(root))
+    return [o.original if isinstance(o, views.TrackableView) else o for o in found]

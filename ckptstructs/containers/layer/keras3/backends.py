@@ -10,7 +10,7 @@ from keras.src.backend.common.stateless_scope import get_stateless_scope
 
 from ckptstructs.containers.layer.keras3 import tf_checkpoints
 from ckptstructs.frameworks.kinds import LAYERS, Kind, kind_of
-from ckptstructs.frameworks.tensorflow import stand_ins, trackables
+from ckptstructs.frameworks.tensorflow import trackables, views
 
 
 class Stateless(keras.Layer):  # type: ignore[misc]
@@ -83,7 +83,7 @@ class OnTensorFlow(Stateless, tf.Module):  # type: ignore[misc]
     def _show_to_tensorflow(self, key: str, entry: Any) -> None:
         if key in self._deferred_dependencies:
             tf_checkpoints.prepare(entry)
-        self._track_trackable(stand_ins.trackable_for(entry), key)
+        self._track_trackable(views.trackable_for(entry), key)
 
     def _trackable_children(self, *args: Any, **kwargs: Any) -> Any:
         # Keras would add its own lists, whose names are valid keys too.

@@ -8,7 +8,7 @@ from keras.src.backend.common import global_state, variables
 
 from ckptstructs.frameworks import anatomy
 from ckptstructs.frameworks.kinds import LAYERS, Kind, kind_of
-from ckptstructs.frameworks.tensorflow import stand_ins
+from ckptstructs.frameworks.tensorflow import views
 from ckptstructs.frameworks.tensorflow.trackables import Trackable
 
 _PENDING = "_self_unconditional_deferred_dependencies"
@@ -37,7 +37,7 @@ def _track_plain_parts(layer: Any) -> None:
         if not isinstance(part, Trackable):
             # A restore that has waited this long would overwrite trained values.
             vars(layer)[_PENDING].pop(name, ())
-            layer._track_trackable(stand_ins.trackable_for(part), name, overwrite=True)
+            layer._track_trackable(views.trackable_for(part), name, overwrite=True)
 
 
 class _PendingRestores(dict[str, Any]):

@@ -16,8 +16,8 @@ _POSITIONAL_VIEWS = frozenset({"layers", "metrics", "_metrics", "submodules"})
 
 
 @trackables.untraced
-class Holder(BaseLayer):
-    """What containers and escorts share, on either Keras."""
+class UncalledLayer(BaseLayer):
+    """What containers and wrappers share, on either Keras."""
 
     def __new__(cls, /, *args: Any, **kwargs: Any) -> Any:
         # Keras would take the arguments for a config, and trip over the key `cls`.

@@ -32,7 +32,7 @@ def mismatch_error(
             separator="\n" + " " * 26,
         ),
         "ambiguous": shortened(
-            [ours.path for pairs in verdict.rivals.values() for ours, _ in pairs]
+            [ours.path for pairs in verdict.ambiguous.values() for ours, _ in pairs]
         ),
     }
     lines = [f"{prefix} does not fit this model. Nothing was loaded."]
@@ -49,16 +49,16 @@ def _advice(verdict: Verdict, missing: list[Node], unused: list[Node]) -> Iterat
     if subtree := _likely_subtree(match) if not verdict.loads_a_weight else None:
         yield f"The model seems to sit further down. Pass subtree={quoted(subtree)}."
         return
-    for rival in verdict.rivals.values():
-        contested = {layer for both in rival for layer in both}
+    for alternative in verdict.ambiguous.values():
+        contested = {layer for both in alternative for layer in both}
         positional = [both for both in match.pairs if not contested.isdisjoint(both)]
         yield (
             "These layers have like shapes and no telling names, and may have changed "
-            f"places. If they did, pass {_rename(rival)}. If not, pass "
+            f"places. If they did, pass {_rename(alternative)}. If not, pass "
             f"{_rename(positional)}. These are two of the ways: if layers were added or "
             "removed, skip those, or pair the rest as you know them."
         )
-    if verdict.rivals:
+    if verdict.ambiguous:
         return  # What is missing or unused depends on the answer.
     ours, theirs = _whole_parts(missing, match), _whole_parts(unused, match)
     if moved := _lookalikes(ours, theirs):

@@ -7,7 +7,7 @@ from ckptstructs.frameworks import anatomy
 from ckptstructs.frameworks.tensorflow.trackables import Trackable
 
 
-class StandIn(Trackable):  # type: ignore[misc]
+class TrackableView(Trackable):  # type: ignore[misc]
     """Shows TensorFlow the parts of an object as they are at the time of asking."""
 
     def __init__(self, original: Any) -> None:
@@ -15,7 +15,7 @@ class StandIn(Trackable):  # type: ignore[misc]
         self._children: dict[str, Any] = {}
 
     def _trackable_children(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        # TensorFlow tells nodes apart by identity, so their stand-ins must stay alive.
+        # TensorFlow tells nodes apart by identity, so their views must stay alive.
         parts = anatomy.parts(self.original)
         self._children = {name: trackable_for(part) for name, part in parts}
         return dict(self._children)
@@ -24,12 +24,12 @@ class StandIn(Trackable):  # type: ignore[misc]
         return (children or self._trackable_children()).get(name)
 
 
-# A stand-in keeps its original alive, so that id is not reused while it is listed.
-_STAND_INS: weakref.WeakValueDictionary[int, StandIn] = weakref.WeakValueDictionary()
+# A view keeps its original alive, so that id is not reused while it is listed.
+_VIEWS: weakref.WeakValueDictionary[int, TrackableView] = weakref.WeakValueDictionary()
 
 
 def trackable_for(value: Any) -> Any:
-    """`value` if TensorFlow can track it, and otherwise its one stand-in."""
+    """`value` if TensorFlow can track it, and otherwise its one view."""
     if isinstance(value, Trackable):
         return value
-    return _STAND_INS.setdefault(id(value), StandIn(value))
+    return _VIEWS.setdefault(id(value), TrackableView(value))

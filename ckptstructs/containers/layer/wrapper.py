@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from ckptstructs.containers.layer import own_variables
 from ckptstructs.containers.layer.entry_names import entry_name
-from ckptstructs.containers.layer.holder import Holder
+from ckptstructs.containers.layer.uncalled import UncalledLayer
 from ckptstructs.frameworks import anatomy
 from ckptstructs.frameworks.keras.active import GENERATION
 from ckptstructs.frameworks.kinds import LAYERS, STRUCTURES, Kind, kind_of
@@ -30,8 +30,8 @@ def keras_saves(member: Any) -> bool:
     )
 
 
-class _Sighting:
-    """What an escort last found in its entry. Not a dict, which Keras would save."""
+class _LastLook:
+    """What a wrapper last found in its entry. Not a dict, which Keras would save."""
 
     def __init__(self, entry: Any) -> None:
         self.entry = entry
@@ -39,33 +39,33 @@ class _Sighting:
         self.in_progress = False
 
 
-class Escort(Holder):
+class WrapperLayer(UncalledLayer):
     """Lists and saves what is inside a `tf.Module`, a metric or another trackable."""
 
     def __init__(self, entry: Any, label: str) -> None:
         super().__init__(name=label)
-        self.__dict__["_sighting"] = _Sighting(entry)
+        self.__dict__["_last_look"] = _LastLook(entry)
         if isinstance(entry, tf.Module):
             # A `tf.Module` host searches `vars()`, which cannot look again.
             self.__dict__["_module"] = entry
 
     def _look_again(self) -> None:
         """Modules create their variables lazily, and tell nobody."""
-        sighting = self.__dict__.get("_sighting")
-        if sighting is None or sighting.in_progress:
+        last_look = self.__dict__.get("_last_look")
+        if last_look is None or last_look.in_progress:
             return
-        sighting.in_progress = True
+        last_look.in_progress = True
         try:
-            found = dict(anatomy.search(sighting.entry, is_member))
-            for path, member in sighting.members.items():
+            found = dict(anatomy.search(last_look.entry, is_member))
+            for path, member in last_look.members.items():
                 if found.get(path) is not member:
                     self._delist(entry_name(*path), member)
             for path, member in found.items():
-                if sighting.members.get(path) is not member:
+                if last_look.members.get(path) is not member:
                     self._enlist_member(entry_name(*path), member)
-            sighting.members = found
+            last_look.members = found
         finally:
-            sighting.in_progress = False
+            last_look.in_progress = False
 
     def _enlist_member(self, name: str, member: Any) -> None:
         self._enlist(name, member)
@@ -75,12 +75,12 @@ class Escort(Holder):
 
     def _contents(self) -> list[str]:
         self._look_again()
-        return ["", *("/".join(path) for path in self._sighting.members if path)]
+        return ["", *("/".join(path) for path in self._last_look.members if path)]
 
     def _own_state(self) -> own_variables.State:
         self._look_again()
         state = {}
-        for path, member in self._sighting.members.items():
+        for path, member in self._last_look.members.items():
             if keras_saves(member):
                 continue
             if kind_of(member) is Kind.OPTIMIZER:
@@ -88,7 +88,7 @@ class Escort(Holder):
                 state.update({(*path, str(n)): variable for n, variable in numbered})
             else:
                 inside = anatomy.search(member, _is_stored)
-                state.update({path + tail: holder for tail, holder in inside})
+                state.update({path + tail: stored for tail, stored in inside})
         return state
 
     def __dir__(self) -> list[str]:
@@ -101,26 +101,28 @@ def _is_stored(value: Any) -> bool:
 
 
 def _kept_fresh(name: str) -> property:
-    def read(escort: Escort) -> Any:
-        if name not in vars(escort):
+    def read(wrapper: WrapperLayer) -> Any:
+        if name not in vars(wrapper):
             raise AttributeError(name)
-        escort._look_again()
-        return vars(escort)[name]
+        wrapper._look_again()
+        return vars(wrapper)[name]
 
-    return property(read, lambda escort, value: vars(escort).update({name: value}))
+    return property(read, lambda wrapper, value: vars(wrapper).update({name: value}))
 
 
 # A host reads these lists directly, so reading is the only moment to look again.
-for _name in Escort.TRACKING_LISTS:
-    setattr(Escort, _name, _kept_fresh(_name))
+for _name in WrapperLayer.TRACKING_LISTS:
+    setattr(WrapperLayer, _name, _kept_fresh(_name))
 
-# An escort keeps its entry alive, so the entry's id is not reused while it is listed.
-_ESCORTS: weakref.WeakValueDictionary[int, Escort] = weakref.WeakValueDictionary()
+# A wrapper keeps its entry alive, so the entry's id is not reused while it is listed.
+_WRAPPERS: weakref.WeakValueDictionary[int, WrapperLayer] = (
+    weakref.WeakValueDictionary()
+)
 
 
-def escort_for(entry: Any, label: str) -> Escort:
-    """The one escort of `entry`, so that a shared entry is counted and saved once."""
-    escort = _ESCORTS.get(id(entry))
-    if escort is None:
-        escort = _ESCORTS[id(entry)] = Escort(entry, label)
-    return escort
+def wrapper_for(entry: Any, label: str) -> WrapperLayer:
+    """The one wrapper of `entry`, so that a shared entry is counted and saved once."""
+    wrapper = _WRAPPERS.get(id(entry))
+    if wrapper is None:
+        wrapper = _WRAPPERS[id(entry)] = WrapperLayer(entry, label)
+    return wrapper
