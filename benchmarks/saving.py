@@ -1,9 +1,11 @@
-"""Saving and loading beside peers: `python benchmarks/saving.py [small|large|...]`.
+"""Saving and loading beside peers: `python benchmarks/saving.py [large|small|scaling]`.
 
-Needs `pip install safetensors orbax-checkpoint`. Every rival goes from the same live
-model to files, and back into it.
+Needs `pip install safetensors orbax-checkpoint`. `KERAS_BACKEND` chooses the backend.
+Every rival goes from the same live model to files, and back into it. Each is handed the
+backend's own arrays, or NumPy views of them, and never a copy.
 """
 
+import importlib
 import os
 import pathlib
 import shutil
@@ -13,156 +15,130 @@ import tempfile
 import keras
 import numpy as np
 import orbax.checkpoint as orbax
-import safetensors.numpy
-import tensorflow as tf
+from models import stack
 from turns import medians
 
 import ckptstructs
 
+BACKEND = keras.backend.backend()
+backend = importlib.import_module(BACKEND)
+safetensors = importlib.import_module(
+    "safetensors.torch" if BACKEND == "torch" else "safetensors.numpy"
+)
+OURS, DURABLE = "ckptstructs", "ckptstructs, durable"
+# These wait for the disk, so they are compared with our durable save.
+SYNCED = ("Orbax", "Plain write and fsync")
 
-def stack(count, width):
-    class Net(keras.Model):
-        def __init__(self):
-            super().__init__()
-            # One attribute each, so that every rival finds every layer.
-            for index in range(count):
-                layer = keras.layers.Dense(width)
-                layer.build((None, width))
-                setattr(self, f"dense_{index}", layer)
-            self.built = True
 
-    return Net()
+def view(value):
+    if BACKEND == "tensorflow":
+        return np.asarray(memoryview(value.read_value()))
+    return value.detach().numpy() if BACKEND == "torch" else np.asarray(value)
 
 
 def rivals(model, folder):
     """Maps each name to a function that saves, and one that loads or None."""
     weights = {str(n): weight for n, weight in enumerate(model.weights)}
-    names, blanks = list(weights), [""] * len(weights)
-    tensors = [tf.identity(weight) for weight in weights.values()]
-    arrays = [tensor.numpy() for tensor in tensors]
     checkpointer = orbax.StandardCheckpointer()
 
     def at(name):
         return str(folder / name / "w")
 
-    def values():
-        return {name: weight.numpy() for name, weight in weights.items()}
+    def arrays(native_on):
+        convert = (lambda value: value) if native_on == BACKEND else view
+        return {name: convert(weight.value) for name, weight in weights.items()}
 
     def assign(loaded):
         for name, weight in weights.items():
-            weight.assign(np.asarray(loaded[name]))
+            weight.assign(loaded[name])
+        if BACKEND == "jax":
+            backend.block_until_ready([weight.value for weight in weights.values()])
 
     def save_orbax():
-        checkpointer.save(at("Orbax"), values())
+        checkpointer.save(at("Orbax"), arrays("jax"), force=True)
         checkpointer.wait_until_finished()
 
+    def load_keras():
+        model.load_weights(at("Keras") + ".weights.h5")
+        if BACKEND == "jax":
+            backend.block_until_ready([weight.value for weight in weights.values()])
+
     def write_and_fsync():
-        with open(at("write + fsync"), "wb") as file:
-            for array in arrays:
-                file.write(array)
+        with open(at(SYNCED[1]), "wb") as file:
+            file.writelines(arrays(None).values())
             file.flush()
             os.fsync(file.fileno())
 
-    return {
-        "ckptstructs": (
-            lambda: ckptstructs.save_weights(model, at("ckptstructs"), fsync=False),
-            lambda: ckptstructs.load_weights(model, at("ckptstructs")),
+    found = {
+        OURS: (
+            lambda: ckptstructs.save_weights(model, at(OURS), fsync=False),
+            lambda: ckptstructs.load_weights(model, at(OURS)),
         ),
-        "ckptstructs, durable": (
-            lambda: ckptstructs.save_weights(model, at("ckptstructs, durable")),
-            None,
-        ),
-        "Keras": (
-            lambda: model.save_weights(at("Keras") + ".weights.h5"),
-            lambda: model.load_weights(at("Keras") + ".weights.h5"),
-        ),
-        "tf.train.Checkpoint": (
-            lambda: tf.train.Checkpoint(model).write(at("tf.train.Checkpoint")),
-            lambda: tf.train.Checkpoint(model).read(at("tf.train.Checkpoint")),
-        ),
+        "Keras": (lambda: model.save_weights(at("Keras") + ".weights.h5"), load_keras),
         "safetensors": (
-            lambda: safetensors.numpy.save_file(values(), at("safetensors")),
-            lambda: assign(safetensors.numpy.load_file(at("safetensors"))),
+            lambda: safetensors.save_file(arrays("torch"), at("safetensors")),
+            lambda: assign(safetensors.load_file(at("safetensors"))),
         ),
-        "Orbax": (save_orbax, lambda: assign(checkpointer.restore(at("Orbax")))),
-        "bare op": (
-            lambda: tf.raw_ops.SaveV2(
-                prefix=at("bare op"),
-                tensor_names=names,
-                shape_and_slices=blanks,
-                tensors=tensors,
-            ),
-            lambda: tf.raw_ops.RestoreV2(
-                prefix=at("bare op"),
-                tensor_names=names,
-                shape_and_slices=blanks,
-                dtypes=[tf.float32] * len(names),
-            ),
+    }
+    if BACKEND == "tensorflow":
+        name = "tf.train.Checkpoint"
+        found[name] = (
+            lambda: backend.train.Checkpoint(model).write(at(name)),
+            lambda: backend.train.Checkpoint(model).read(at(name)),
+        )
+    return found | {
+        DURABLE: (lambda: ckptstructs.save_weights(model, at(DURABLE)), None),
+        "Orbax": (
+            save_orbax,
+            lambda: assign(checkpointer.restore(at("Orbax"), arrays("jax"))),
         ),
-        "write + fsync": (write_and_fsync, None),
+        SYNCED[1]: (write_and_fsync, None),
     }
 
 
 def race(model, rounds, only=None):
+    """The times to save to a new path, to save over the last save, and to load."""
     with tempfile.TemporaryDirectory(dir=".") as name:
         folder = pathlib.Path(name).absolute()
         both = {k: v for k, v in rivals(model, folder).items() if not only or k in only}
 
+        def settle(_):
+            os.sync()  # So that nobody pays for the previous rival's writes.
+
         def clear(rival):
             shutil.rmtree(folder / rival, ignore_errors=True)
             (folder / rival).mkdir()
-            os.sync()  # So that nobody pays for the previous rival's writes.
+            settle(rival)
 
-        saves = medians({k: save for k, (save, _) in both.items()}, rounds, clear)
-        os.sync()
-        return saves, medians(
-            {k: load for k, (_, load) in both.items() if load}, rounds
-        )
+        saves = {k: save for k, (save, _) in both.items()}
+        loads = {k: load for k, (_, load) in both.items() if load}
+        return [
+            medians(turns, rounds, before)
+            for turns, before in ((saves, clear), (saves, settle), (loads, settle))
+        ]
 
 
 def table(title, model, rounds):
-    print(f"\n{title}\n\n| | Save | Ratio | Load | Ratio |\n|---|--:|--:|--:|--:|")
+    print(f"\n{title}, on {BACKEND}\n\n| | Save | Overwrite | Load |\n|---|--:|--:|--:|")
     results = race(model, rounds)
     for name in results[0]:
-        cells = [
-            f"{times[name] * 1e3:,.0f} ms | {times[name] / times['ckptstructs']:.2f}"
-            if name in times
-            else " | "
-            for times in results
-        ]
+        cells = []
+        for times in results:
+            ours = times[DURABLE if name in SYNCED and DURABLE in times else OURS]
+            taken = times.get(name)
+            cells.append(f"{taken * 1e3:,.0f} ms ({taken / ours:.1f})" if taken else "")
         print(f"| {name} | {' | '.join(cells)} |")
 
 
 def scaling():
-    few, many = (race(stack(n, 32), 5, only=["ckptstructs"]) for n in (1_000, 10_000))
-    for verb, one, ten in zip(("save", "load"), few, many, strict=True):
-        ratio = ten["ckptstructs"] / one["ckptstructs"]
-        print(f"Ten times the tensors take {ratio:.1f}x the time to {verb}")
-
-
-def memory():
-    """Reads the peak resident size from /proc, and so needs Linux."""
-
-    def status(field):
-        lines = pathlib.Path("/proc/self/status").read_text().splitlines()
-        return (
-            next(int(line.split()[1]) for line in lines if line.startswith(field)) << 10
-        )
-
-    model = stack(32, 2048)
-    with tempfile.TemporaryDirectory(dir=".") as folder:
-        for call in (ckptstructs.save_weights, ckptstructs.load_weights):
-            pathlib.Path("/proc/self/clear_refs").write_text("5")
-            before = status("VmRSS")
-            call(model, f"{folder}/w")
-            extra = (status("VmHWM") - before) / (4 * model.count_params())
-            print(f"{call.__name__}: extra peak memory is {extra:.0%} of the weights")
+    few, many = (race(stack(n, 32), 5, only=[OURS]) for n in (1_000, 10_000))
+    for verb, one, ten in zip(("save", "overwrite", "load"), few, many, strict=True):
+        print(f"Ten times the tensors take {ten[OURS] / one[OURS]:.1f}x the time to {verb}")
 
 
 PARTS = {
-    "memory": memory,  # First, while no freed memory is lying about.
-    "small": lambda: table("1,000 Dense(32) layers", stack(1_000, 32), 15),
-    "large": lambda: table("32 Dense(2048) layers", stack(32, 2048), 9),
+    "large": lambda: table("32 Dense(2048) layers", stack(32, 2048), 7),
+    "small": lambda: table("1,000 Dense(32) layers", stack(1_000, 32), 5),
     "scaling": scaling,
 }
 

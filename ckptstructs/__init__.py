@@ -1,33 +1,42 @@
 """Containers and checkpoints for Keras models that never lose a weight silently."""
 
-from ckptstructs import old_names, startup  # noqa: F401
+import importlib
+from importlib.machinery import PathFinder
+from typing import TYPE_CHECKING, Any
+
+import wrapt
+
+from ckptstructs import old_names
 from ckptstructs.audit import audit
-from ckptstructs.audit.findings import Finding
-from ckptstructs.checkpoint.load import load_weights, object_metadata
-from ckptstructs.checkpoint.save import save_weights
-from ckptstructs.containers.list import List
-from ckptstructs.containers.mapping import Mapping
-from ckptstructs.containers.unique_names import UniqueNameTracker
 from ckptstructs.errors import (
+    ArgumentError,
     CheckpointError,
     CheckpointWarning,
     CorruptCheckpointError,
     LoadReport,
     MismatchError,
+    WriteError,
 )
-from ckptstructs.formats.dot import dot_graph_from_checkpoint
-from ckptstructs.frameworks.tensorflow.checkpointable import (
-    Checkpointable,
-    CheckpointableObjectGraph,
-    NoDependency,
-    list_objects,
-)
-from ckptstructs.training.callback import TrainingCheckpoint
-from ckptstructs.training.manager import CheckpointManager
 
-old_names.register()
+if TYPE_CHECKING:
+    from ckptstructs.audit.findings import Finding
+    from ckptstructs.checkpoint.load import load_weights, object_metadata
+    from ckptstructs.checkpoint.save import save_weights
+    from ckptstructs.containers.list import List
+    from ckptstructs.containers.mapping import Mapping
+    from ckptstructs.containers.unique_names import UniqueNameTracker
+    from ckptstructs.formats.dot import dot_graph_from_checkpoint
+    from ckptstructs.frameworks.tensorflow.checkpointable import (
+        Checkpointable,
+        CheckpointableObjectGraph,
+        NoDependency,
+        list_objects,
+    )
+    from ckptstructs.training.callback import TrainingCheckpoint
+    from ckptstructs.training.manager import CheckpointManager
 
 __all__ = [
+    "ArgumentError",
     "CheckpointError",
     "CheckpointManager",
     "CheckpointWarning",
@@ -42,6 +51,7 @@ __all__ = [
     "NoDependency",
     "TrainingCheckpoint",
     "UniqueNameTracker",
+    "WriteError",
     "audit",
     "dot_graph_from_checkpoint",
     "list_objects",
@@ -49,3 +59,48 @@ __all__ = [
     "object_metadata",
     "save_weights",
 ]
+
+_OF_TENSORFLOW = (
+    "Checkpointable",
+    "CheckpointableObjectGraph",
+    "NoDependency",
+    "list_objects",
+)
+# A name is imported when it is first used, so the command never waits for a framework.
+_MODULES = {
+    "CheckpointManager": "training.manager",
+    "Finding": "audit.findings",
+    "List": "containers.list",
+    "Mapping": "containers.mapping",
+    "TrainingCheckpoint": "training.callback",
+    "UniqueNameTracker": "containers.unique_names",
+    "dot_graph_from_checkpoint": "formats.dot",
+    "load_weights": "checkpoint.load",
+    "object_metadata": "checkpoint.load",
+    "save_weights": "checkpoint.save",
+    **dict.fromkeys(_OF_TENSORFLOW, "frameworks.tensorflow.checkpointable"),
+}
+
+if not PathFinder.find_spec("tensorflow"):  # So that `import *` works without it.
+    __all__ = [name for name in __all__ if name not in _OF_TENSORFLOW]
+
+if not TYPE_CHECKING:  # A type checker would take any name for valid.
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        module = importlib.import_module(f"{__name__}.{_MODULES[name]}")
+        return globals().setdefault(name, getattr(module, name))
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
+
+def _register_containers(keras: object) -> None:
+    importlib.import_module("ckptstructs.containers")
+
+
+old_names.register()
+# Keras must know the containers before it loads a file that names them.
+wrapt.register_post_import_hook(_register_containers, "keras")
+wrapt.register_post_import_hook(_register_containers, "tf_keras")

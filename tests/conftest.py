@@ -1,19 +1,21 @@
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
 
 import pytest
-import tensorflow as tf
 from hypothesis import settings
 
 from tests import modes
+from tests.optional import HAS_TENSORFLOW, tf
 from tests.support import ON_TENSORFLOW, keras, python
 
 # Two devices for MirroredStrategy. This must precede TensorFlow's first op.
-tf.config.set_logical_device_configuration(
-    tf.config.list_physical_devices("CPU")[0],
-    [tf.config.LogicalDeviceConfiguration()] * 2,
-)
+if HAS_TENSORFLOW:
+    tf.config.set_logical_device_configuration(
+        tf.config.list_physical_devices("CPU")[0],
+        [tf.config.LogicalDeviceConfiguration()] * 2,
+    )
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -56,3 +58,8 @@ def start_python():
     for process in started:
         process.kill()
         process.communicate()
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "weights"

@@ -3,8 +3,8 @@
 import contextlib
 
 import numpy as np
-import tensorflow as tf
 
+from tests.optional import tf
 from tests.support import KERAS_3, random_like, to_numpy, variables
 
 

@@ -1,5 +1,6 @@
 """Small models, and a way to find their weights that relies on no code under test."""
 
+import importlib
 import os
 import pathlib
 import subprocess
@@ -7,11 +8,11 @@ import sys
 
 import numpy as np
 import pytest
-import tensorflow as tf
 
 from ckptstructs import List, Mapping, UniqueNameTracker
+from tests.optional import HAS_TENSORFLOW, tf
 
-keras = tf.keras
+keras = tf.keras if HAS_TENSORFLOW else importlib.import_module("keras")
 KERAS_3 = hasattr(keras, "ops")
 BACKEND = keras.backend.backend()
 ON_TENSORFLOW = BACKEND == "tensorflow"
@@ -20,6 +21,8 @@ ops = keras.ops if KERAS_3 else tf
 register = keras.utils.register_keras_serializable("tests")
 
 needs_tensorflow = pytest.mark.skipif(not ON_TENSORFLOW, reason="TensorFlow backend")
+needs_jax = pytest.mark.skipif(BACKEND != "jax", reason="JAX backend")
+needs_torch = pytest.mark.skipif(BACKEND != "torch", reason="torch backend")
 needs_keras_3 = pytest.mark.skipif(not KERAS_3, reason="Keras 3")
 needs_keras_2 = pytest.mark.skipif(KERAS_3, reason="Keras 2")
 
@@ -142,7 +145,6 @@ def entries(parts, path=()):
         yield path, parts
 
 
-@tf.autograph.experimental.do_not_convert
 def forward(parts, x):
     for _, entry in entries(parts):
         if is_variable(entry):
@@ -155,6 +157,10 @@ def forward(parts, x):
             y = entry(x)
             x = ops.cast(x, y.dtype) + ops.tanh(y) / 16
     return x
+
+
+if ON_TENSORFLOW:
+    forward = tf.autograph.experimental.do_not_convert(forward)
 
 
 def variables(value):
@@ -180,9 +186,9 @@ def values(value):
 
 
 def random_like(variable):
-    dtype = tf.as_dtype(variable.dtype)
-    low, high = (1, 100) if dtype.is_integer else (0.1, 0.6)
-    return RNG.uniform(low, high, tuple(variable.shape)).astype(dtype.as_numpy_dtype)
+    dtype = np.dtype(getattr(variable.dtype, "name", variable.dtype))
+    low, high = (1, 100) if dtype.kind in "iu" else (0.1, 0.6)
+    return RNG.uniform(low, high, tuple(variable.shape)).astype(dtype)
 
 
 def randomised(host):

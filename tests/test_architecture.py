@@ -1,9 +1,25 @@
+"""Imports run one way, and a framework is imported only by a program that uses it."""
+
 import ast
 import re
 
-from tests.support import REPOSITORY
+import pytest
+
+from tests.goldens.specimen import OWN_FOLDER
+from tests.support import (
+    BACKEND,
+    KERAS_3,
+    REPOSITORY,
+    keras,
+    needs_tensorflow,
+    run_python,
+)
 
 PACKAGE = REPOSITORY / "ckptstructs"
+# Each part may import those before it.
+BASE = ["errors", "interrupts", "threads", "old_names"]
+CORE = ["graph", "storage", "formats", "matching", "cli"]
+ORDER = [*BASE, *CORE, "frameworks", "containers", "checkpoint", "audit", "training"]
 
 
 def imports():
@@ -16,10 +32,86 @@ def imports():
                 yield from ((part, above + alias.name) for alias in node.names)
 
 
-def test_only_the_adapters_import_keras_or_the_inside_of_tensorflow():
-    private = re.compile(r"(tf_)?keras\b|tensorflow\.")
-
-    assert {part for part, name in imports() if private.match(name)} == {
-        "frameworks",
-        "containers",
+def test_imports_run_one_way():
+    upward = {
+        (part, name)
+        for part, name in imports()
+        if name.startswith("ckptstructs.") and not part.startswith("__")
+        if ORDER.index(name.split(".")[1]) > ORDER.index(part)
     }
+
+    assert upward == set()
+
+
+def test_only_the_adapters_import_a_framework():
+    framework = re.compile(r"(keras|tf_keras|tensorflow|jax|torch)\b")
+    importers = {part for part, name in imports() if framework.match(name)}
+
+    assert importers == {"frameworks", "containers"}
+
+
+def test_the_core_works_with_every_framework_blocked():
+    program = f"""
+import importlib, pkgutil, sys
+sys.modules.update(dict.fromkeys(["keras", "tf_keras", "tensorflow", "jax", "torch"]))
+for part in {CORE}:
+    package = importlib.import_module("ckptstructs." + part)
+    for found in pkgutil.walk_packages(package.__path__, package.__name__ + "."):
+        importlib.import_module(found.name)
+from ckptstructs.cli.main import main
+for command in (["inspect", "--stats"], ["verify"], ["graph"], ["diff", sys.argv[1]]):
+    assert main([*command, sys.argv[1]]) == 0
+"""
+
+    assert "all intact" in run_python("-c", program, OWN_FOLDER / "v1-own")
+
+
+@pytest.mark.stack
+@needs_tensorflow
+@pytest.mark.parametrize(
+    "first",
+    [
+        "import ckptstructs; assert 'tensorflow' not in sys.modules",
+        "import ckptstructs, tensorflow",
+        "from ckptstructs import Checkpointable",
+        f"import {keras.layers.Layer.__module__.split('.')[0]}, ckptstructs",
+    ],
+)
+def test_importing_the_package_registers_the_containers(first):
+    program = f"""
+import sys; {first}
+import {keras.layers.Layer.__module__.split(".")[0]} as keras
+print(keras.saving.get_registered_object("ckptstructs>List").__name__)
+"""
+
+    assert run_python("-c", program).split()[-1] == "List"
+
+
+@pytest.mark.stack
+@pytest.mark.skipif(BACKEND == "tensorflow" or not KERAS_3, reason="JAX and torch")
+def test_nothing_imports_tensorflow(tmp_path):
+    program = """
+import copy, runpy, sys
+import ckptstructs as cs, keras, numpy as np
+runpy.run_path(sys.argv[1], run_name="__main__")
+class Net(keras.Model):
+    def __init__(self, parts):
+        super().__init__()
+        self.parts = parts
+    def call(self, x):
+        return self.parts[0](x)
+bare = keras.Variable([1.0], dtype="bfloat16", trainable=False)
+net = Net(cs.List([keras.layers.Dense(1), bare, keras.metrics.Mean()]))
+net.compile("adam", "mse")
+for epochs in (1, 2):
+    net.fit(np.ones((4, 2)), np.ones(4), epochs=epochs, callbacks=[cs.TrainingCheckpoint("run")])
+net.save_weights("net.weights.h5")
+net.load_weights("net.weights.h5")
+cs.List.from_config(copy.deepcopy(net.parts).get_config())
+manager = cs.CheckpointManager(net, "folder")
+manager.save(1, wait=False)
+print(manager.restore(), cs.audit(net), "tensorflow" in sys.modules)
+"""
+    quick_start = REPOSITORY / "docs" / "examples" / "quickstart.py"
+
+    assert run_python("-c", program, quick_start, cwd=tmp_path).endswith("1 [] False\n")

@@ -1,10 +1,10 @@
 import types
 
 import pytest
-import tensorflow as tf
 
 from ckptstructs import List, Mapping, audit
 from tests.conformance.specimens import every_specimen, new
+from tests.optional import tf
 from tests.support import (
     KERAS_3,
     Block,

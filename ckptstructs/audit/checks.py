@@ -1,143 +1,141 @@
-"""`audit`: the state in a model that Keras would fail to train, drop, or swap."""
+"""The checks of `audit`, each of which asks what Keras's own code would do."""
 
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 from ckptstructs.audit import findings
-from ckptstructs.audit.findings import Finding
+from ckptstructs.audit.findings import Finding, Part
 from ckptstructs.frameworks.keras import layers
 from ckptstructs.frameworks.keras.stock_saving import Coverage, is_host, key_of
 from ckptstructs.frameworks.kinds import LAYERS, STRUCTURES, Kind, generation_of
-from ckptstructs.frameworks.walk import Live, Walk
-from ckptstructs.graph import nodes as graph
+from ckptstructs.frameworks.walk import Walk
+from ckptstructs.graph.nodes import Node, StackNode, TensorNode, VariableNode
+from ckptstructs.graph.traversal import holds_required_state, reach
 
 _NOT_WEIGHTS = (Kind.OPTIMIZER, Kind.METRIC, Kind.SEED_GENERATOR)
 
 
-def audit(root: Any) -> list[Finding]:
-    """Lists the state that Keras would not train, would not save, or could swap.
-
-    It changes nothing, and suits a unit test: `assert not audit(model)`. Build the
-    model first, so that all its state exists.
-
-    Args:
-        root: A model, layer, container or `tf.Module`, or a dict of them.
-    """
-    hosts = _hosts(Walk(root).root, set())
-    return list({finding: None for host in hosts for finding in _Audit(host).run()})
+def findings_in(root: Any) -> list[Finding]:
+    walk = Walk(root)
+    hosts = _hosts(walk, walk.root, set())
+    return list({found: None for host in hosts for found in _Audit(walk, host).run()})
 
 
-def _hosts(node: Live, seen: set[Live]) -> Iterator[Live]:
+def _hosts(walk: Walk, node: Node, seen: set[Node]) -> Iterator[Node]:
     seen.add(node)
-    if is_host(node.value) and node.kind not in _NOT_WEIGHTS:
+    if walk.kind(node) in _NOT_WEIGHTS:
+        return
+    if is_host(walk.objects[node]):
         yield node
-    elif node.kind not in _NOT_WEIGHTS:
-        for child in node.children.values():
-            if child not in seen:
-                yield from _hosts(child, seen)
+        return
+    for child in node.children.values():
+        if child not in seen:
+            yield from _hosts(walk, child, seen)
 
 
 class _Audit:
-    def __init__(self, host: Live) -> None:
-        self._host = host
-        self._coverage = Coverage(host.value)
+    def __init__(self, walk: Walk, host: Node) -> None:
+        self._objects, self._kind, self._host = walk.objects, walk.kind, host
+        self._coverage = Coverage(walk.objects[host])
+
+    def _part(self, node: Node) -> Part:
+        return Part(node.path, self._objects[node], self._kind(node))
 
     def run(self) -> Iterator[Finding]:
         owners, seen = [self._host], {self._host}
         for owner in owners:
+            value = self._objects[owner]
             # Keras answers for what its own classes hold, and we for our containers.
-            is_users = owner.kind is not Kind.CONTAINER and not layers.is_stock(
-                owner.value
+            is_users = not (
+                self._kind(owner) is Kind.CONTAINER or layers.is_stock(value)
             )
+            added = owner.attribute_names if isinstance(owner, StackNode) else ()
             for attribute, part in owner.children.items():
-                is_checked = is_users or attribute in owner.attribute_names
-                for chain in _chains([part], seen):
-                    finding = (
-                        self._loss(owner, attribute, chain) if is_checked else None
-                    )
-                    if finding:
+                is_checked = is_users or attribute in added
+                for chain in self._chains([part], seen):
+                    if is_checked and (finding := self._loss(owner, attribute, chain)):
                         yield finding
-                    elif chain[-1].kind in LAYERS:
+                    elif self._kind(chain[-1]) in LAYERS:
                         owners.append(chain[-1])
-                if is_checked and generation_of(owner.value) == 3:
-                    yield from _swappable_dicts(attribute, part)
+                if is_checked and generation_of(value) == 3:
+                    yield from self._swappable_dicts(attribute, part)
             if is_users:
                 yield from self._sibling_containers(owner)
 
-    def _loss(self, owner: Live, attribute: str, chain: list[Live]) -> Finding | None:
-        """`chain` leads from the attribute, through no layer, to a layer or a tensor."""
-        end, coverage = chain[-1], self._coverage
-        ours, theirs = generation_of(owner.value), generation_of(end.value)
+    def _chains(self, chain: list[Node], seen: set[Node]) -> Iterator[list[Node]]:
+        """Each way from an attribute, through no layer, to a layer or a tensor."""
+        node = chain[-1]
+        if node in seen or self._kind(node) in _NOT_WEIGHTS:
+            return
+        seen.add(node)
+        if isinstance(node, TensorNode) or self._kind(node) in LAYERS:
+            yield chain
+            return
+        for child in node.children.values():
+            yield from self._chains([*chain, child], seen)
+
+    def _loss(self, owner: Node, attribute: str, chain: list[Node]) -> Finding | None:
+        end, coverage = self._part(chain[-1]), self._coverage
+        ours, theirs = generation_of(self._objects[owner]), generation_of(end.value)
         if ours and theirs and ours != theirs:
-            return findings.other_keras(attribute, owner, end)
+            return findings.other_keras(attribute, self._part(owner), end)
         weights = [
-            node
-            for node in graph.reach(end, [owner], lambda *_: False)
-            if isinstance(node, Live) and node.kind is Kind.VARIABLE
+            self._objects[node]
+            for node in reach(chain[-1], [owner], lambda *_: False)
+            if isinstance(node, VariableNode)
         ]
         if end.kind in LAYERS and end.value.built and not weights:
             return None
         is_listed = key_of(end.value) in coverage.listed or (
-            bool(weights) and all(key_of(w.value) in coverage.listed for w in weights)
+            bool(weights)
+            and all(key_of(weight) in coverage.listed for weight in weights)
         )
-        trains = end.kind in LAYERS or any(w.value.trainable for w in weights)
+        trains = end.kind in LAYERS or any(weight.trainable for weight in weights)
         faults = []
         if trains and not is_listed:
             faults.append(findings.UNTRAINED if ours else findings.UNLISTED)
         if coverage.saved is not None and key_of(end.value) not in coverage.saved:
             faults.append(findings.UNSAVED)
-        return findings.lost(attribute, chain, faults) if faults else None
+        parts = list(map(self._part, chain))
+        return findings.lost(attribute, parts, faults) if faults else None
 
-    def _sibling_containers(self, owner: Live) -> Iterator[Finding]:
+    def _sibling_containers(self, owner: Node) -> Iterator[Finding]:
         containers = {
-            name: child
+            name: self._part(child)
             for name, child in owner.children.items()
-            if child.kind is Kind.CONTAINER
+            if self._kind(child) is Kind.CONTAINER
             and child.parent is owner
-            and id(child.value) in self._coverage.by_position
-            and len(child.value)
+            and id(self._objects[child]) in self._coverage.by_position
+            and child.children
         }
-        classes = Counter(type(child.value) for child in containers.values())
-        alike = [
-            name for name, child in containers.items() if classes[type(child.value)] > 1
-        ]
+        classes = Counter(type(part.value) for part in containers.values())
+        alike = [n for n, part in containers.items() if classes[type(part.value)] > 1]
         for name in alike:
             yield findings.swappable_container(containers[name], alike)
 
+    def _swappable_dicts(self, attribute: str, top: Node) -> Iterator[Finding]:
+        """Keras 3 numbers a dict's values by class, and forgets the keys."""
+        kind = self._kind
+        found = [top] if kind(top) in STRUCTURES else []
+        for node in found:
+            inner = dict.fromkeys(node.children.values())
+            found += [c for c in inner if kind(c) in STRUCTURES and c not in found]
+            classes = Counter(
+                type(self._objects[child])
+                if kind(child) in (Kind.LAYER, Kind.OPTIMIZER)
+                else kind(child)
+                for child in inner
+                if self._may_get_weights(child)
+            )
+            if kind(node) is Kind.DICT and max(classes.values(), default=0) > 1:
+                chain = [top] if node is top else [top, node]
+                yield findings.swappable_dict(attribute, list(map(self._part, chain)))
 
-def _chains(chain: list[Live], seen: set[Live]) -> Iterator[list[Live]]:
-    node = chain[-1]
-    if node in seen or node.kind in _NOT_WEIGHTS:
-        return
-    seen.add(node)
-    if node.is_tensor or node.kind in LAYERS:
-        yield chain
-        return
-    for child in node.children.values():
-        yield from _chains([*chain, child], seen)
-
-
-def _swappable_dicts(attribute: str, part: Live) -> Iterator[Finding]:
-    """Keras 3 numbers a dict's values by class, and forgets the keys."""
-    found = [part] if part.kind in STRUCTURES else []
-    for node in found:
-        inner = dict.fromkeys(node.children.values())
-        found += [c for c in inner if c.kind in STRUCTURES and c not in found]
-        classes = Counter(
-            type(child.value)
-            if child.kind in (Kind.LAYER, Kind.OPTIMIZER)
-            else child.kind
-            for child in inner
-            if _may_get_weights(child)
-        )
-        if node.kind is Kind.DICT and max(classes.values(), default=0) > 1:
-            yield findings.swappable_dict(attribute, part, node)
-
-
-def _may_get_weights(node: Live) -> bool:
-    if node.kind in (Kind.VARIABLE, Kind.OPTIMIZER):
-        return generation_of(node.value) == 3
-    if node.kind in LAYERS and not node.value.built:
-        return True
-    return node.kind in (*LAYERS, *STRUCTURES) and graph.holds_required_state(node)
+    def _may_get_weights(self, node: Node) -> bool:
+        _, value, kind = self._part(node)
+        if kind in (Kind.VARIABLE, Kind.OPTIMIZER):
+            return generation_of(value) == 3
+        if kind in LAYERS and not value.built:
+            return True
+        return kind in (*LAYERS, *STRUCTURES) and holds_required_state(node)

@@ -1,13 +1,21 @@
 """What `audit` tells the user: each problem, and its remedy in their own names."""
 
 import dataclasses
+from typing import Any, NamedTuple
 
 from ckptstructs.frameworks.kinds import STRUCTURES, Kind, generation_of
-from ckptstructs.frameworks.walk import Live
 
 UNTRAINED = "it would not be trained"
 UNLISTED = "trainable_variables leaves it out"
 UNSAVED = "the model's own save_weights would drop it"
+
+
+class Part(NamedTuple):
+    """A live object, and where it was found."""
+
+    path: str
+    value: Any
+    kind: Kind
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +36,7 @@ class Finding:
         return f"{self.path}: {self.problem} {self.remedy}"
 
 
-def other_keras(attribute: str, owner: Live, node: Live) -> Finding:
+def other_keras(attribute: str, owner: Part, node: Part) -> Finding:
     return Finding(
         node.path,
         f"This {type(node.value).__name__} is of Keras {generation_of(node.value)} and its "
@@ -38,7 +46,7 @@ def other_keras(attribute: str, owner: Live, node: Live) -> Finding:
     )
 
 
-def lost(attribute: str, chain: list[Live], faults: list[str]) -> Finding:
+def lost(attribute: str, chain: list[Part], faults: list[str]) -> Finding:
     """`chain` leads from the attribute to the layer or tensor that has the `faults`."""
     top, end, source = chain[0], chain[-1], _source(attribute)
     is_raw = end.kind is Kind.VARIABLE and generation_of(end.value) is None
@@ -68,16 +76,16 @@ def lost(attribute: str, chain: list[Live], faults: list[str]) -> Finding:
     return Finding(culprit.path, f"{cause}, so {' and '.join(faults)}.", remedy)
 
 
-def swappable_dict(attribute: str, top: Live, node: Live) -> Finding:
+def swappable_dict(attribute: str, chain: list[Part]) -> Finding:
     return Finding(
-        node.path,
+        chain[-1].path,
         "The model's own save_weights stores this dict by position, so another key "
         "order would load weights into the wrong entries.",
-        _use_containers(attribute, [top] if node is top else [top, node]),
+        _use_containers(attribute, chain),
     )
 
 
-def swappable_container(node: Live, siblings: list[str]) -> Finding:
+def swappable_container(node: Part, siblings: list[str]) -> Finding:
     return Finding(
         node.path,
         "The model's own save_weights stores this container by the order of the "
@@ -87,7 +95,7 @@ def swappable_container(node: Live, siblings: list[str]) -> Finding:
     )
 
 
-def _use_containers(attribute: str, chain: list[Live]) -> str:
+def _use_containers(attribute: str, chain: list[Part]) -> str:
     top, source = chain[0], _source(attribute)
     if top.kind not in STRUCTURES:
         return f"Hold it in a container: {source} = ckptstructs.List([...])."

@@ -1,21 +1,23 @@
-"""`load_weights`: match, judge, read and check, and only then assign."""
+"""`load_weights`: open, walk, plan, check, apply."""
 
+import gc
 from collections.abc import Iterable, Mapping
-from typing import Any, cast
+from typing import Any
 
-from ckptstructs.checkpoint import assignment, building, collector
-from ckptstructs.checkpoint.access import refuse_unsavable, session_for
+from ckptstructs.checkpoint import building, check, collector
+from ckptstructs.checkpoint.apply import apply
 from ckptstructs.errors import LoadReport
-from ckptstructs.formats.bundle import location, reader
-from ckptstructs.formats.bundle.decode import Decoded, object_graph
-from ckptstructs.formats.bundle.saved import Saved, settle_paths
+from ckptstructs.formats.bundle import location, object_graph
+from ckptstructs.formats.opening import opened
+from ckptstructs.formats.weights_file import FileGraph, WeightsFile
 from ckptstructs.frameworks.keras import layers
 from ckptstructs.frameworks.kinds import Kind
+from ckptstructs.frameworks.transfer import Transfer
 from ckptstructs.frameworks.walk import Walk
-from ckptstructs.graph import nodes as graph
+from ckptstructs.graph import lookup, traversal
 from ckptstructs.matching.explain import mismatch_error
 from ckptstructs.matching.match import Match
-from ckptstructs.matching.verdict import Verdict
+from ckptstructs.matching.plan import Plan
 
 
 @collector.paused()
@@ -30,7 +32,10 @@ def load_weights(
     allow_unused: bool = False,
     session: Any = None,
 ) -> LoadReport:
-    """Loads a checkpoint into `root`: all of it or, on any error, none of it.
+    """Loads a checkpoint into `root`, having first checked all of it.
+
+    On an error, the root is as it was. The one exception is a load of over 256 MiB in
+    which the disk or memory fails half way, and then the error says so.
 
     It reads the files of `save_weights`, and the object-based checkpoints of
     TensorFlow 1.x and Keras 2.
@@ -57,72 +62,89 @@ def load_weights(
         CheckpointError: The file has another format, or an argument names nothing.
         FileNotFoundError: There is no checkpoint at `path`.
     """
-    skip = graph.as_paths(skip, "skip")
+    skip = lookup.as_paths(skip, "skip")
     rename = dict(rename or {})
-    graph.as_paths([*rename, *rename.values()], "rename")
+    lookup.as_paths([*rename, *rename.values()], "rename")
 
-    with reader.opened(path) as file, file.reading_ahead() as read:
+    with opened(path) as file:
         live = Walk(root)
-        decoded = Decoded(file, [node.value for node in live.of_kind(Kind.LAYER)])
-        saved = _subtree(decoded.root, subtree)
+        saved = _graph_of(file, live, subtree)
+        live, plan, builds = _plan_with_optimizers(root, live, saved, rename, skip)
+        live.refuse_unsavable(plan.active, "load")
+        transfer = Transfer(live.first_variable(plan.active), session)
+        if not plan.fits(allow_missing=allow_missing, allow_unused=allow_unused):
+            raise mismatch_error(file.name, plan, allow_missing, allow_unused)
 
-        def judge(walk: Walk, rename: Mapping[str, str], skip: list[str]) -> Verdict:
-            match = Match(walk, saved, decoded.generation, rename, skip)
-            return Verdict(match, file.dtypes)
+        check.checksums(file, plan)
+        plan.mismatched |= check.objections(file, plan, live, transfer.session)
+        if plan.mismatched:
+            raise mismatch_error(file.name, plan, allow_missing, allow_unused)
+        check.warn_of_differences(file, plan)
 
-        unbuilt = [n for n in live.of_kind(Kind.OPTIMIZER) if not n.is_built]
-        verdict = judge(live, *building.arguments_outside(unbuilt, rename, skip))
-        builds = building.plan(verdict)
-        if unbuilt:
-            verdict = judge(Walk(root, building.built_copies(builds)), rename, skip)
-        refuse_unsavable(verdict.active, "load")
-        session = session_for(verdict.active, session)
-        if (
-            verdict.mismatched
-            or verdict.ambiguous
-            or verdict.unbuilt
-            or (verdict.missing and not allow_missing)
-            or (verdict.unused and not allow_unused)
-            or not verdict.loads_a_weight
-        ):
-            raise mismatch_error(file.prefix, verdict, allow_missing, allow_unused)
-        values = read(assignment.keys_to_read(verdict))
+        if builds:
+            del live
+            gc.collect(0)  # Frees the trial slots, which are as large as the real ones.
+            building.build(builds, transfer.session)
+            live = Walk(root)
+            plan = _plan(live, saved, rename, skip)
+        for model in live.models():
+            layers.sync_state(model)
 
-    verdict.mismatched |= assignment.objections(verdict, values, session)
-    if verdict.mismatched:
-        raise mismatch_error(file.prefix, verdict, allow_missing, allow_unused)
-    assignment.warn_of_differences(verdict, values)
+        def finish() -> None:
+            if transfer.session is None:
+                building.start_missing_averages(builds, live, plan)
 
-    if builds:
-        verdict.match.live.release()  # The trial slots are as large as the real ones.
-        building.build(builds, session)
-        verdict = judge(Walk(root), rename, skip)
-    for model in live.models():
-        layers.sync_state(model)
-    assignment.assign(verdict, values, session)
-    if session is None:
-        building.start_missing_averages(builds, verdict)
-    report = verdict.report(failed=False)
-    graph.dismantle([*verdict.match.live.nodes, *decoded.nodes])
+        apply(file, plan, live, transfer, finish)
+    report = plan.report(failed=False)
+    traversal.dismantle([*live.nodes, *plan.saved_nodes])
     return report
 
 
 def object_metadata(path: location.PathLike) -> Any:
     """Returns a checkpoint's `CheckpointableObjectGraph`, without loading any weight.
 
+    That class is TensorFlow's own, so this needs TensorFlow.
+
     Args:
         path: A checkpoint, in any form that `load_weights` takes.
     """
-    with reader.opened(path) as file:
-        return object_graph(file)
+    from ckptstructs.frameworks.tensorflow import checkpointable
+
+    with opened(path) as file:
+        return object_graph.read(file, checkpointable.CheckpointableObjectGraph)
 
 
-def _subtree(root: Saved, subtree: str | None) -> Saved:
+def _graph_of(file: WeightsFile, live: Walk, subtree: str | None) -> FileGraph:
+    classes = {type(layer).__name__ for layer in live.objects_of(Kind.LAYER)}
+    saved = file.graph({*classes, *layers.built_in_names()} if classes else ())
+    if saved.is_name_based:
+        raise object_graph.name_based_error(file)
     if subtree is None:
-        return root
-    [path] = graph.as_paths([subtree], "subtree")
-    node = graph.find(root, path, disk_names=True)
+        return saved
+    [path] = lookup.as_paths([subtree], "subtree")
+    node = lookup.find(saved.root, path, disk_names=True)
     if node is None:
-        raise graph.no_such_path("subtree", path, "the file", root)
-    settle_paths(node)
-    return cast(Saved, node)
+        raise lookup.no_such_path("subtree", path, "the file", saved.root)
+    traversal.settle_paths(node)
+    return saved._replace(root=node)
+
+
+def _plan(
+    live: Walk, saved: FileGraph, rename: dict[str, str], skip: list[str]
+) -> Plan:
+    live.excuse_what_a_file_cannot_have(saved.generation)
+    match = Match(live.root, saved.root, rename, skip)
+    return Plan(match, is_old_file=saved.generation is None)
+
+
+def _plan_with_optimizers(
+    root: Any, live: Walk, saved: FileGraph, rename: dict[str, str], skip: list[str]
+) -> tuple[Walk, Plan, building.Builds]:
+    """Plans as if the optimizers that the file has state for were built already."""
+    unbuilt = building.unbuilt_optimizers(live.of_kind(Kind.OPTIMIZER))
+    plan = _plan(live, saved, *building.arguments_outside(unbuilt, rename, skip))
+    if not unbuilt:
+        return live, plan, []
+    builds = building.needed(live, plan)
+    live = Walk(root, building.built_copies(builds))
+    return live, _plan(live, saved, rename, skip), builds

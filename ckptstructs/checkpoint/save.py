@@ -1,25 +1,27 @@
 """`save_weights`, in two halves: capturing the values, and writing them."""
 
 import dataclasses
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-import tensorflow as tf
-
+from ckptstructs import threads
 from ckptstructs.checkpoint import collector
-from ckptstructs.checkpoint.access import refuse_unsavable, session_for
 from ckptstructs.errors import CheckpointError
 from ckptstructs.formats.bundle import commit, location
 from ckptstructs.formats.bundle.encode import Encoding
-from ckptstructs.frameworks import variables
-from ckptstructs.frameworks.keras import layers
+from ckptstructs.formats.bundle.writer import Tensor
+from ckptstructs.frameworks.keras import active, layers
 from ckptstructs.frameworks.kinds import LAYERS, Kind
-from ckptstructs.frameworks.walk import Live, Walk
-from ckptstructs.graph import nodes as graph
+from ckptstructs.frameworks.transfer import Transfer
+from ckptstructs.frameworks.walk import Walk
+from ckptstructs.graph import dtypes, lookup, traversal
+from ckptstructs.graph.nodes import Node, VariableNode
 from ckptstructs.matching.explain import HOW_TO_BUILD
 
 
+@collector.paused()
 def save_weights(
     root: Any,
     path: location.PathLike,
@@ -54,59 +56,81 @@ def save_weights(
 
 @dataclasses.dataclass
 class Capture:
-    """A checkpoint in memory. Its tensors may share memory with the variables."""
+    """A checkpoint to be written once, before its variables next change.
 
-    tensors: dict[str, Any]
+    Attributes:
+        batches: The tensors. Each batch is read from the variables when it is reached.
+        sizes: About how large each tensor is.
+    """
+
+    batches: Iterable[Sequence[Tensor]]
+    sizes: list[int]
     texts: dict[str, bytes]
 
     def write(self, prefix: Path, *, fsync: bool) -> None:
-        commit.write(prefix, self.tensors, self.texts, fsync=fsync)
+        commit.write(prefix, self.batches, self.sizes, self.texts, durable=fsync)
 
 
 @collector.paused()
 def capture(root: Any, skip: str | Iterable[str] = (), session: Any = None) -> Capture:
-    walk = Walk(root)
-    skipped = set()
-    for path in graph.as_paths(skip, "skip"):
-        if (node := graph.find(walk.root, path)) is None:
-            raise graph.no_such_path("skip", path, "the root", walk.root)
-        skipped.add(node)
-    nodes = cast(list[Live], graph.reach(walk.root, skipped))
-    refuse_unsavable(nodes, "save")
-    session = session_for(nodes, session)
-    _refuse_if_unbuilt(walk.root, nodes)
-    for model in walk.models():
+    live = Walk(root)
+    nodes = traversal.reach(live.root, _skipped(live.root, skip))
+    live.refuse_unsavable(nodes, "save")
+    transfer = Transfer(live.first_variable(nodes), session)
+    _refuse_if_unbuilt(live, nodes)
+    for model in live.models():
         layers.sync_state(model)
+    encoding = Encoding(nodes, active.generation())
 
-    encoding = Encoding(nodes)
-    plain = {key: node.value for node, key in encoding.keys.items() if not node.state}
-    try:
-        values = variables.read(list(plain.values()), session)
-        tensors = dict(zip(plain, values, strict=True))
-        for node, key in encoding.keys.items():
-            if node.state:
-                arrays = node.state.read(session)
-                tensors.update({key + suffix: a for suffix, a in arrays.items()})
-    except tf.errors.FailedPreconditionError as error:
-        raise CheckpointError(
-            "Some variables or tables have no value in this session. Run their "
-            "initializers before saving."
-        ) from error
-    return Capture(tensors, encoding.texts())
+    def read(some: list[VariableNode]) -> list[Tensor]:
+        arrays = transfer.read([live.objects[node] for node in some])
+        pairs = zip(some, arrays, strict=True)
+        return [Tensor(encoding.keys[node], node.dtype, array) for node, array in pairs]
+
+    jointly: list[VariableNode] = []
+    later: list[VariableNode] = []
+    for node in encoding.keys:
+        if isinstance(node, VariableNode):
+            is_joint = transfer.is_read_jointly(live.objects[node])
+            (jointly if is_joint else later).append(node)
+    at_once = read(jointly) + [
+        Tensor(key + suffix, dtypes.of_array(array), array)
+        for node, key in encoding.keys.items()
+        if node in live.states
+        for suffix, array in live.states[node].read(transfer.session).items()
+    ]
+    sizes = [math.prod(n or 0 for n in v.shape or ()) * v.dtype.width for v in later]
+
+    def batches() -> Iterator[list[Tensor]]:
+        yield at_once
+        yield from (read(later[part]) for part in threads.batches(sizes))
+        traversal.dismantle(live.nodes)
+
+    return Capture(
+        batches(), sizes + [t.array.nbytes for t in at_once], encoding.texts()
+    )
 
 
-def _refuse_if_unbuilt(root: Live, nodes: list[Live]) -> None:
+def _skipped(root: Node, skip: str | Iterable[str]) -> set[Node]:
+    found = set()
+    for path in lookup.as_paths(skip, "skip"):
+        if (node := lookup.find(root, path)) is None:
+            raise lookup.no_such_path("skip", path, "the root", root)
+        found.add(node)
+    return found
+
+
+def _refuse_if_unbuilt(live: Walk, nodes: list[Node]) -> None:
     """A checkpoint of an unbuilt model would look like a backup, and hold no weight."""
-    is_plain = root.kind in (Kind.DICT, Kind.SEQUENCE)
-    for top in root.children.values() if is_plain else [root]:
-        if top.kind in LAYERS and not top.value.built and top in nodes:
+    is_plain = live.kind(live.root) in (Kind.DICT, Kind.SEQUENCE)
+    for top in live.root.children.values() if is_plain else [live.root]:
+        if live.kind(top) in LAYERS and not live.objects[top].built and top in nodes:
             # Neither a model that is only called through its parts nor one with a
             # spare layer ever counts as built, so look for a layer that has weights.
-            inner = cast(list[Live], graph.reach(top)[1:])
-            inner = [node for node in inner if node.kind is Kind.LAYER] or [top]
-            if not any(map(graph.holds_required_state, inner)):
+            inner = [n for n in traversal.reach(top)[1:] if live.kind(n) is Kind.LAYER]
+            if not any(map(traversal.holds_required_state, inner or [top])):
                 raise CheckpointError(
                     f"Cannot save {top.shown}: it is not built. {HOW_TO_BUILD}"
                 )
-    if not any(node.is_tensor for node in nodes):
+    if not traversal.tensors_among(nodes):
         raise CheckpointError("There is nothing to save: the root holds no state.")

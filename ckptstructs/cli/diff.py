@@ -8,8 +8,9 @@ from rich.text import Text
 
 from ckptstructs.cli import numbers, output
 from ckptstructs.formats import catalog
-from ckptstructs.formats.bundle import reader
 from ckptstructs.formats.catalog import Tensor
+from ckptstructs.formats.opening import opened
+from ckptstructs.graph.dtypes import Sort
 
 _COLOURS = {
     "added": "green",
@@ -22,7 +23,7 @@ _COLOURS = {
 def run(options: argparse.Namespace) -> int:
     found: dict[str, list[dict[str, Any]]] = {kind: [] for kind in _COLOURS}
     same = 0
-    with reader.opened(options.a) as file_a, reader.opened(options.b) as file_b:
+    with opened(options.a) as file_a, opened(options.b) as file_b:
         old, new = (
             {t.identity: t for t in catalog.tensors_in(f)} for f in (file_a, file_b)
         )
@@ -45,7 +46,7 @@ def run(options: argparse.Namespace) -> int:
             )
             if count or a.dtype != b.dtype:
                 found["changed"].append(_change(a, b, count, largest))
-            elif a.dtype.is_numpy_compatible:
+            elif a.dtype.sort is not Sort.OPAQUE:
                 same += 1
     differing = sum(map(len, found.values()))
     opaque = len(pairs) - same - len(found["reshaped"]) - len(found["changed"])

@@ -10,11 +10,12 @@ from typing import Any
 
 from rich.text import Text
 
-from ckptstructs.cli import numbers, output
+from ckptstructs.cli import output
 from ckptstructs.errors import ArgumentError
 from ckptstructs.formats import catalog
-from ckptstructs.formats.bundle import reader
 from ckptstructs.formats.catalog import Tensor
+from ckptstructs.formats.opening import opened
+from ckptstructs.formats.weights_file import WeightsFile
 from ckptstructs.graph import paths
 
 _STATISTICS = ("min", "max", "mean", "nans")
@@ -47,7 +48,7 @@ def _stem(name: str) -> str:
 
 
 def run(options: argparse.Namespace) -> int:
-    with reader.opened(options.path) as file:
+    with opened(options.path) as file:
         tensors = _filtered(catalog.tensors_in(file), options.filter)
         statistics: Statistics = {}
         if options.stats:
@@ -64,7 +65,7 @@ def run(options: argparse.Namespace) -> int:
         ]
         totals = {"tensors": len(tensors), "values": root.values, "bytes": root.size}
         output.print_json(
-            {"checkpoint": str(file.prefix), "totals": totals, "tensors": listed}
+            {"checkpoint": file.name, "totals": totals, "tensors": listed}
         )
         return 0
     headings = [
@@ -94,7 +95,9 @@ def _filtered(tensors: list[Tensor], pattern: str | None) -> list[Tensor]:
     return matching
 
 
-def _statistics(file: reader.Reader, tensor: Tensor) -> dict[str, Any]:
+def _statistics(file: WeightsFile, tensor: Tensor) -> dict[str, Any]:
+    from ckptstructs.cli import numbers  # Here, since it imports NumPy.
+
     array = numbers.read(file, tensor)
     return numbers.statistics(array) if numbers.is_numeric(array) else {}
 

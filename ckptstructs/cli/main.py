@@ -1,12 +1,12 @@
 """The command's arguments, error messages and exit codes."""
 
 import argparse
+import importlib
 import os
 import signal
 import sys
 from collections.abc import Sequence
 
-from ckptstructs.cli import diff, graph, inspect, verify
 from ckptstructs.errors import CheckpointError, CorruptCheckpointError
 from ckptstructs.graph import paths
 
@@ -34,11 +34,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(
-        run: object, name: str, about: str, *inputs: str
-    ) -> argparse.ArgumentParser:
+    def command(name: str, about: str, *inputs: str) -> argparse.ArgumentParser:
         added = commands.add_parser(name, help=about, description=about)
-        added.set_defaults(run=run)
+        added.set_defaults(command=name)
         for argument in inputs:
             added.add_argument(argument, metavar=argument.upper(), help=_PATH)
         if name != "graph":
@@ -46,7 +44,7 @@ def _parser() -> argparse.ArgumentParser:
         return added
 
     add = command(
-        inspect.run, "inspect", "show the paths, shapes, types and sizes", "path"
+        "inspect", "show the paths, shapes, types and sizes", "path"
     ).add_argument
     add("--depth", type=_depth, metavar="N", help="show only N levels of the tree")
     add(
@@ -56,7 +54,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--stats", action="store_true", help="read the values: min, max, mean and NaNs")
     add = command(
-        diff.run, "diff", "show what differs between two checkpoints", "a", "b"
+        "diff", "show what differs between two checkpoints", "a", "b"
     ).add_argument
     add(
         "--atol",
@@ -65,12 +63,10 @@ def _parser() -> argparse.ArgumentParser:
         help="values within ATOL + RTOL * |A| are the same",
     )
     add("--rtol", type=tolerance, default=0.0, help="both are 0 by default")
-    add = command(
-        verify.run, "verify", "check every tensor's checksum", "path"
-    ).add_argument
+    add = command("verify", "check every tensor's checksum", "path").add_argument
     add("--finite", action="store_true", help="also fail on NaN or infinity")
     add = command(
-        graph.run, "graph", "print the object graph as DOT, or draw it", "path"
+        "graph", "print the object graph as DOT, or draw it", "path"
     ).add_argument
     add("-o", "--output", metavar="FILE", help="write a .svg, .png, .pdf or .dot file")
     return parser
@@ -79,7 +75,9 @@ def _parser() -> argparse.ArgumentParser:
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
-        code: int = options.run(options)
+        # Just this one, since importing is most of a command's time.
+        command = importlib.import_module(f"ckptstructs.cli.{options.command}")
+        code: int = command.run(options)
         sys.stdout.flush()
         return code
     except BrokenPipeError:  # As with `| head`. Python would complain again at exit.
@@ -87,8 +85,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGPIPE
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    except (CheckpointError, OSError) as error:
-        message = str(error)
+    except (CheckpointError, OSError, MemoryError) as error:
+        message = str(error) or "There is not enough memory."
         if isinstance(error, OSError) and error.filename:
             message = f"{error.strerror}: {error.filename}"
         print(f"ckptstructs: {paths.printable(message)}", file=sys.stderr)

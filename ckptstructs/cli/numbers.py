@@ -1,39 +1,43 @@
 """Statistics of a tensor, in pieces, so that no full-size temporary is made."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
-from ckptstructs.formats.bundle.reader import Reader
 from ckptstructs.formats.catalog import Tensor
-from ckptstructs.frameworks import variables
+from ckptstructs.formats.weights_file import WeightsFile
+from ckptstructs.graph.dtypes import Array, Sort
 
 _PIECE = 1 << 20
 
 
-def read(file: Reader, tensor: Tensor) -> Any:
+def read(file: WeightsFile, tensor: Tensor) -> Array | None:
     """The values, or None for the opaque state of something like an iterator."""
-    value = file.read([tensor.key])[tensor.key]
-    return variables.as_array(value) if tensor.dtype.is_numpy_compatible else None
+    if tensor.dtype.sort is not Sort.OPAQUE:
+        return file.read(tensor.key)
+    file.check([tensor.key])
+    return None
 
 
-def is_numeric(array: Any) -> bool:
+def is_numeric(array: Array | None) -> TypeGuard[Array]:
     return array is not None and array.dtype != object
 
 
-def _pieces(array: Any) -> Iterator[Any]:
+def _pieces(array: Array) -> Iterator[Array]:
     flat = array.reshape(-1)
     return (flat[start : start + _PIECE] for start in range(0, flat.size, _PIECE))
 
 
-def _wide(piece: Any) -> Any:
+def _wide(piece: Array) -> Array:
     return piece.astype("complex128" if piece.dtype.kind == "c" else "float64")
 
 
 @np.errstate(all="ignore")
-def statistics(array: Any) -> dict[str, Any]:
+def statistics(array: Array) -> dict[str, Any]:
     """NaNs are counted, and left out of the rest. Complex values count by magnitude."""
     low, high, total, nans, infinities = math.inf, -math.inf, 0.0, 0, 0
     for piece in map(_wide, _pieces(array)):
@@ -50,7 +54,9 @@ def statistics(array: Any) -> dict[str, Any]:
 
 
 @np.errstate(all="ignore")
-def difference(a: Any, b: Any, atol: float, rtol: float) -> tuple[int, float | None]:
+def difference(
+    a: Array | None, b: Array | None, atol: float, rtol: float
+) -> tuple[int, float | None]:
     """How many values differ, and by how much at most. A NaN equals a NaN."""
     if not (is_numeric(a) and is_numeric(b)):
         return int(np.sum(a != b)), None

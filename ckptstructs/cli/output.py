@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 
 from rich import filesize
 from rich.console import Console
-from rich.progress import Progress
 from rich.table import Table
 from rich.text import Text
 
@@ -69,6 +68,8 @@ def with_progress(
     if not (is_long and sys.stderr.isatty()):
         yield from items
         return
+    from rich.progress import Progress  # Here, since it is slow to import.
+
     with Progress(console=Console(stderr=True), transient=True) as progress:
         task = progress.add_task(verb, total=sum(sizes))
         for item, size in zip(items, sizes, strict=True):

@@ -8,15 +8,16 @@ from rich.text import Text
 from ckptstructs.cli import numbers, output
 from ckptstructs.errors import CorruptCheckpointError
 from ckptstructs.formats import catalog
-from ckptstructs.formats.bundle import reader
-from ckptstructs.frameworks import variables
+from ckptstructs.formats.opening import opened
+from ckptstructs.formats.weights_file import WeightsFile
 from ckptstructs.graph import paths
+from ckptstructs.graph.dtypes import Sort
 
 
 def run(options: argparse.Namespace) -> int:
     found: dict[str, Any] = {"tensors": 0, "damaged": [], "not_finite": []}
     try:
-        with reader.opened(options.path) as file:
+        with opened(options.path) as file:
             _check(file, found, finite=options.finite)
     except CorruptCheckpointError as error:
         found["damaged"].append({"path": None, "reason": str(error)})
@@ -50,17 +51,17 @@ def run(options: argparse.Namespace) -> int:
     return int(not is_fine)
 
 
-def _check(file: reader.Reader, found: dict[str, Any], *, finite: bool) -> None:
-    names = {key: paths.of_key(key) for key in sorted(file.shapes)}
+def _check(file: WeightsFile, found: dict[str, Any], *, finite: bool) -> None:
+    names = {key: paths.of_key(key) for key in sorted(file.tensors)}
     found["tensors"] = sum(not catalog.is_description(key) for key in names)
     try:
         names |= {tensor.key: tensor.path for tensor in catalog.tensors_in(file)}
     except CorruptCheckpointError as error:  # The tensors can still be checked, by key.
         found["damaged"].append({"path": None, "reason": str(error)})
-    keys = list(names)
-    for key in output.with_progress(keys, list(map(file.size, keys)), "Verifying"):
+    keys, sizes = list(names), [file.tensors[key].size for key in names]
+    for key in output.with_progress(keys, sizes, "Verifying"):
         try:
-            counts = _not_finite(file.read([key])[key], finite=finite)
+            counts = _not_finite(file, key, finite=finite)
         except CorruptCheckpointError as error:
             if str(error) not in (entry["reason"] for entry in found["damaged"][:1]):
                 found["damaged"].append({"path": names[key], "reason": str(error)})
@@ -69,8 +70,9 @@ def _check(file: reader.Reader, found: dict[str, Any], *, finite: bool) -> None:
             found["not_finite"].append({"path": names[key], **counts})
 
 
-def _not_finite(value: Any, *, finite: bool) -> dict[str, int]:
-    if not (finite and (value.dtype.is_floating or value.dtype.is_complex)):
+def _not_finite(file: WeightsFile, key: str, *, finite: bool) -> dict[str, int]:
+    if not (finite and file.tensors[key].dtype.sort in (Sort.FLOAT, Sort.COMPLEX)):
+        file.check([key])
         return {}
-    statistics = numbers.statistics(variables.as_array(value))
+    statistics = numbers.statistics(file.read(key))
     return {name: statistics[name] for name in ("nans", "infinities")}

@@ -2,25 +2,23 @@
 
 from typing import Any
 
-import tensorflow as tf
-
 from ckptstructs.containers.layer.wrapper import is_member
-from ckptstructs.frameworks import anatomy
-from ckptstructs.frameworks.keras.active import BACKEND, GENERATION
+from ckptstructs.frameworks import anatomy, uses_tensorflow
+from ckptstructs.frameworks.keras import active
 from ckptstructs.frameworks.kinds import (
     LAYERS,
     STRUCTURES,
     Kind,
     generation_of,
+    is_raw_variable,
     kind_of,
 )
-from ckptstructs.frameworks.tensorflow.checkpointable import NoDependency
 
 
 def objection(value: Any, container: Any) -> str | None:
     """Why `value` cannot be an entry of `container`, and what to do, or None."""
     kind, name = kind_of(value), type(value).__name__
-    if isinstance(value, NoDependency):
+    if kind is Kind.STATELESS and _is_no_dependency(value):
         return "a container tracks every entry, so keep a NoDependency value outside it"
     if kind in (Kind.SEQUENCE, Kind.DICT):
         plain, ours = ("dict", "Mapping") if kind is Kind.DICT else ("list", "List")
@@ -35,9 +33,9 @@ def objection(value: Any, container: Any) -> str | None:
             f"a value of type {name} cannot be checkpointed. Add a layer, variable, "
             "metric, optimizer, tf.Module or container, and keep other values outside"
         )
-    if BACKEND != "tensorflow" and generation_of(value) is None:
+    if active.backend() != "tensorflow" and generation_of(value) is None:
         return (
-            f"Keras's {BACKEND} backend cannot train a TensorFlow {name}. "
+            f"Keras's {active.backend()} backend cannot train a TensorFlow {name}. "
             "Use a keras.Variable or a keras.Layer"
         )
     for _, member in anatomy.search(value, is_member):
@@ -46,12 +44,20 @@ def objection(value: Any, container: Any) -> str | None:
     return None
 
 
+def _is_no_dependency(value: Any) -> bool:
+    if not uses_tensorflow():
+        return False
+    from ckptstructs.frameworks.tensorflow.checkpointable import NoDependency
+
+    return isinstance(value, NoDependency)
+
+
 def _member_objection(member: Any, container: Any) -> str | None:
     generation = generation_of(member)
-    if generation not in (None, GENERATION):
+    if generation not in (None, active.generation()):
         return (
             f"a {type(member).__name__} of Keras {generation}, but tf.keras, and so "
-            f"this container, is Keras {GENERATION}. Use one Keras throughout; "
+            f"this container, is Keras {active.generation()}. Use one Keras throughout; "
             "TF_USE_LEGACY_KERAS=1, set before TensorFlow is imported, selects Keras 2"
         )
     if kind_of(member) in LAYERS:
@@ -60,7 +66,7 @@ def _member_objection(member: Any, container: Any) -> str | None:
                 "this container or something that holds it, and a container cannot be "
                 "inside itself. Add a copy, or a new container"
             )
-    elif GENERATION == 3 and isinstance(member, tf.Variable) and member.trainable:
+    elif active.generation() == 3 and is_raw_variable(member) and member.trainable:
         from ckptstructs.containers.layer.keras3.proxies import can_describe
 
         if not can_describe(member):

@@ -5,9 +5,9 @@ from typing import Any, Generic, TypeVar
 
 from ckptstructs import errors
 from ckptstructs.containers.admission import objection
+from ckptstructs.containers.layer.autograph import untraced
 from ckptstructs.containers.layer.container_layer import ContainerLayer
 from ckptstructs.containers.printing import describe
-from ckptstructs.frameworks.tensorflow.trackables import untraced
 
 Entry = TypeVar("Entry")
 _Self = TypeVar("_Self", bound="Container[Any]")

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn, SupportsIndex, overload
 
 from ckptstructs.containers.base import Container, Entry
+from ckptstructs.containers.layer.autograph import untraced
 from ckptstructs.containers.layer.configs import register
-from ckptstructs.frameworks.tensorflow.trackables import untraced
 
 
 @register

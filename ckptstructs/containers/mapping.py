@@ -9,8 +9,8 @@ from typing import Any, NoReturn, TypeVar, overload
 import six
 
 from ckptstructs.containers.base import Container, Entry
+from ckptstructs.containers.layer.autograph import untraced
 from ckptstructs.containers.layer.configs import register
-from ckptstructs.frameworks.tensorflow.trackables import untraced
 
 _Default = TypeVar("_Default")
 

@@ -4,9 +4,9 @@ from collections.abc import KeysView
 from typing import Any
 
 from ckptstructs.containers.base import Container, Entry
+from ckptstructs.containers.layer.autograph import untraced
 from ckptstructs.containers.layer.configs import register
 from ckptstructs.containers.mapping import checked_key
-from ckptstructs.frameworks.tensorflow.trackables import untraced
 
 
 @register

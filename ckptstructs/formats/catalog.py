@@ -2,59 +2,37 @@
 
 from collections import Counter
 from collections.abc import Hashable
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple
 
-from ckptstructs.formats.bundle import decode
-from ckptstructs.formats.bundle.reader import Reader
-from ckptstructs.formats.bundle.saved import Saved, settle_paths
-from ckptstructs.graph import nodes as graph
+from ckptstructs.formats.weights_file import WeightsFile
 from ckptstructs.graph import paths
-from ckptstructs.graph.nodes import Node
+from ckptstructs.graph.dtypes import DType, Shape
+from ckptstructs.graph.nodes import Node, OptimizerNode, StackNode, StoredNode
+from ckptstructs.graph.traversal import holds_required_state, reach, tensors_among
 
 
 class Tensor(NamedTuple):
     path: str
     key: str
-    shape: tuple[int, ...]
-    dtype: Any
+    dtype: DType
+    shape: Shape
     size: int
     # Like the path, but the same in two runs whose made-up layer names differ.
     identity: Hashable
 
 
-def root_of(reader: Reader) -> Saved:
-    """The object graph or, for a name-based checkpoint, the tree of its names."""
-    if not decode.is_name_based(reader):
-        return decode.Decoded(reader).root
-    root = Saved()
-    for key in sorted(reader.shapes):
-        node = root
-        for name in key.split("/"):
-            node = node.children.setdefault(name, Saved())
-        node.is_tensor, node.keys = True, {"": key}
-    settle_paths(root)
-    return root
-
-
-def tensors_in(reader: Reader) -> list[Tensor]:
+def tensors_in(file: WeightsFile) -> list[Tensor]:
     """In the model's own order, and then any that its object graph does not reach."""
-    root = root_of(reader)
     named: dict[str, tuple[str, Hashable]] = {}
-    for node, identity in _in_order(root):
-        for suffix, key in node.keys.items() if node.is_tensor else ():
+    for node, identity in _identities(file.graph().root).items():
+        for suffix, key in node.keys.items() if isinstance(node, StoredNode) else ():
             named[key] = (node.path + paths.escape(suffix), (identity, suffix))
-    for key in sorted(reader.shapes.keys() - named.keys()):
+    specs = file.tensors
+    for key in sorted(specs.keys() - named.keys()):
         if not is_description(key):
             named[key] = (paths.of_key(key), key)
     return [
-        Tensor(
-            path,
-            key,
-            tuple(reader.shapes[key]),
-            reader.dtypes[key],
-            reader.size(key),
-            identity,
-        )
+        Tensor(path, key, *specs[key], specs[key].size, identity)
         for key, (path, identity) in named.items()
     ]
 
@@ -66,32 +44,31 @@ def is_description(key: str) -> bool:
     )
 
 
-def _in_order(root: Saved) -> list[tuple[Saved, Hashable]]:
+def _identities(root: Node) -> dict[Node, tuple[str, ...]]:
     identities: dict[Node, tuple[str, ...]] = {}
     pending: list[tuple[Node, tuple[str, ...]]] = [(root, ())]
     while pending:
         node, identities[node] = pending.pop()
-        names = _numbers_for_made_up_names(node)
+        names = _numbers_for_made_up_names(node) if isinstance(node, StackNode) else {}
         pending += [
             (child, (*identities[node], names.get(child, name)))
             for name, child in reversed(node.children.items())
-            if child.parent is node and child.name == name
+            if child.parent is node and child.name == name and child not in identities
         ]
-    for node in list(identities):
-        slots = sorted((node.slots or {}).items(), key=lambda item: item[0][0])
-        for (name, variable), slot in slots:
+    for node in [node for node in identities if isinstance(node, OptimizerNode)]:
+        for (name, variable), slot in sorted(node.slots.items(), key=lambda s: s[0][0]):
             identities[slot] = (*identities[node], name, *identities.get(variable, ()))
-    return cast(list[tuple[Saved, Hashable]], list(identities.items()))
+    return identities
 
 
-def _numbers_for_made_up_names(model: Node) -> dict[Node, str]:
+def _numbers_for_made_up_names(model: StackNode) -> dict[Node, str]:
     """Counts like with like: which layers keep a seed, or have a name, varies by writer."""
     counts: Counter[tuple[bool, bool]] = Counter()
-    names = {}
-    for layer in (model.stack or {}).values():
-        is_made_up = not layer.label or not layer.label.name or layer.label.family
-        if is_made_up and any(node.is_tensor for node in graph.reach(layer)):
-            sort = (layer.stack is None, graph.holds_required_state(layer))
+    names: dict[Node, str] = {}
+    for layer in model.stack.values():
+        is_made_up = not layer.label.name or layer.label.family
+        if is_made_up and tensors_among(reach(layer)):
+            sort = (isinstance(layer, StackNode), holds_required_state(layer))
             counts[sort] += 1
             names[layer] = f"\0{sort}{counts[sort]}"
     return names

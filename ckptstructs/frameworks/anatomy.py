@@ -14,13 +14,12 @@ from ckptstructs.frameworks.kinds import (
     generation_of,
     kind_of,
 )
-from ckptstructs.frameworks.tensorflow import trackables
 
 Parts = list[tuple[str, Any]]
 
 # Where a `Checkpointable` lists the attributes that were given as `NoDependency`.
 EXEMPT = "_ckptstructs_exempt"
-_LEAVES = (Kind.VARIABLE, Kind.STATELESS)
+_LEAVES = (Kind.VARIABLE, Kind.STATE, Kind.STATELESS)
 _WRAPPED_BY_TENSORFLOW = (list, tuple, dict, OrderedDict)
 
 
@@ -76,6 +75,13 @@ def search(
                 queue.append(((*path, name), part))
 
 
+def has_own_tensors(trackable: Any) -> bool:
+    """Whether a trackable has state besides its parts, as a table does."""
+    from ckptstructs.frameworks.tensorflow import trackables
+
+    return trackables.has_own_tensors(trackable)
+
+
 def _members(structure: Any, kind: Kind) -> Any:
     if kind is Kind.DICT:
         return structure.values()
@@ -106,6 +112,8 @@ def key_name(key: Any) -> str:
 
 def _tracked(trackable: Any) -> Parts:
     """TensorFlow's own edges, plus the attributes that it does not know how to track."""
+    from ckptstructs.frameworks.tensorflow import trackables
+
     attributes = vars(trackable)
     # A Keras 2 optimizer would cache its answer, and leave out slots made later.
     edges = trackables.dependencies(
@@ -123,13 +131,16 @@ def _tracked(trackable: Any) -> Parts:
             or name.startswith("_self_")
         ):
             continue
-        if not (is_of_keras and name[0] == "_") and _is_beyond_tensorflow(value):
+        is_private = is_of_keras and name[0] == "_"
+        if not (is_private or isinstance(value, trackables.Trackable)) and (
+            _is_beyond_tensorflow(value)
+        ):
             named[name] = value
     return list(named.items())
 
 
 def _is_beyond_tensorflow(value: Any) -> bool:
     """What TensorFlow can track, but has not, was exempted on purpose."""
-    if isinstance(value, trackables.Trackable) or type(value) in _WRAPPED_BY_TENSORFLOW:
+    if type(value) in _WRAPPED_BY_TENSORFLOW:
         return False
     return generation_of(value) == 3 or kind_of(value) in STRUCTURES

@@ -3,17 +3,18 @@
 import collections
 import dataclasses
 import enum
+import sys
 import types
 from collections import abc
 from typing import Any, NamedTuple
 
-import tensorflow as tf
-
-from ckptstructs.frameworks.tensorflow.trackables import Trackable
+from ckptstructs.frameworks import uses_tensorflow
+from ckptstructs.frameworks.backend import State
 
 
 class Kind(enum.IntEnum):  # An Enum's hash is slow Python code.
     VARIABLE = enum.auto()
+    STATE = enum.auto()  # One of our own `State` objects.
     CONTAINER = enum.auto()
     LAYER = enum.auto()
     METRIC = enum.auto()
@@ -68,17 +69,29 @@ _KERAS_CLASSES = {
     "optimizers.optimizer._BaseOptimizer": _Identity(Kind.OPTIMIZER, 2),
     "legacy.optimizer_v2.OptimizerV2": _Identity(Kind.OPTIMIZER, 2),
 }
-# In this order: TensorFlow's list and dict wrappers are trackables too.
-_OTHER_CLASSES: tuple[tuple[Any, Kind], ...] = (
-    (tf.Variable, Kind.VARIABLE),
-    (tf.compat.v1.train.Optimizer, Kind.OPTIMIZER),
+_STRUCTURE_CLASSES: tuple[tuple[Any, Kind], ...] = (
     ((list, tuple, collections.deque, collections.UserList), Kind.SEQUENCE),
     ((dict, collections.UserDict, types.MappingProxyType), Kind.DICT),
-    ((tf.types.experimental.Callable, type), Kind.STATELESS),
-    (Trackable, Kind.TRACKABLE),
+)
+_OTHER_CLASSES: tuple[tuple[Any, Kind], ...] = (
+    (State, Kind.STATE),
+    (type, Kind.STATELESS),
     (abc.Set, Kind.SET),
     (types.SimpleNamespace, Kind.RECORD),
 )
+
+
+def _tensorflow_classes(value: Any) -> tuple[tuple[Any, Kind], ...]:
+    """Empty unless `value` derives from one of them, so TensorFlow is imported by then."""
+    if not any(c.__module__.startswith("tensorflow.") for c in type(value).__mro__):
+        return ()
+    tf = sys.modules["tensorflow"]
+    return (
+        (tf.Variable, Kind.VARIABLE),
+        (tf.compat.v1.train.Optimizer, Kind.OPTIMIZER),
+        (tf.types.experimental.Callable, Kind.STATELESS),
+        (tf.__internal__.tracking.Trackable, Kind.TRACKABLE),
+    )
 
 
 def _identify(value: Any) -> _Identity:
@@ -96,7 +109,10 @@ def _identify(value: Any) -> _Identity:
         return keras_class._replace(kind=Kind.CONTAINER)
     if keras_class:
         return keras_class
-    for classes, kind in _OTHER_CLASSES:
+    # In this order: TensorFlow's list and dict wrappers are trackables too.
+    for classes, kind in (
+        _STRUCTURE_CLASSES + _tensorflow_classes(value) + _OTHER_CLASSES
+    ):
         if isinstance(value, classes):
             return _Identity(kind)
     return _Identity(Kind.RECORD if dataclasses.is_dataclass(value) else Kind.STATELESS)
@@ -123,3 +139,13 @@ def kind_of(value: Any) -> Kind:
 def generation_of(value: Any) -> int | None:
     """The Keras that `value` belongs to, 2 or 3, or None if it is not of Keras."""
     return (_IDENTITIES.get(type(value)) or _identity(value)).generation
+
+
+def is_module(value: Any) -> bool:
+    """Whether `value` is a `tf.Module`."""
+    return uses_tensorflow() and isinstance(value, sys.modules["tensorflow"].Module)
+
+
+def is_raw_variable(value: Any) -> bool:
+    """Whether `value` is a `tf.Variable`, and not one of Keras 3."""
+    return kind_of(value) is Kind.VARIABLE and generation_of(value) is None

@@ -1,12 +1,8 @@
 """What a layer's name says about which layer it is."""
 
-import hashlib
-import json
 import re
 from collections.abc import Collection
-from typing import Any, NamedTuple
-
-from ckptstructs.frameworks.keras import layers, wiring
+from typing import NamedTuple
 
 _NUMBERED = re.compile(r"(.*?)(?:_(\d+))?", re.DOTALL)
 
@@ -46,33 +42,3 @@ def of_name(name: str, families: Collection[str] | None) -> Label:
     if families is None or family in families:
         return Label(name, False, family, int(match[2] or 0))
     return Label(name, True)
-
-
-def of_layer(layer: Any) -> Label:
-    cls = type(layer).__name__
-    if cls.endswith("OpLambda"):  # Keras 2 names these after their op.
-        return Label(layer.name)
-    return of_name(layer.name, (family_of(cls), *["input"] * (cls == "InputLayer")))
-
-
-def places(model: Any, by_id: dict[int, Label]) -> dict[int, Place]:
-    names = {key: label.name for key, label in by_id.items() if label.chosen}
-    families = {key: label.family for key, label in by_id.items()}
-    around = wiring.named_neighbours(model, lambda layer: names.get(id(layer)))
-    ranks = wiring.ranks(
-        model, lambda layer: families.get(id(layer)) or id(type(layer))
-    )
-    return {
-        key: Place(_digest(before), _digest(after), ranks[key])
-        for key, (before, after) in around.items()
-    }
-
-
-def _digest(names: wiring.Names) -> str:
-    text = json.dumps(sorted(names))
-    return hashlib.sha256(text.encode()).hexdigest()[:12] if names else ""
-
-
-def known_families(live_objects: Collection[Any]) -> set[str]:
-    names = {*layers.built_in_names(), *(type(o).__name__ for o in live_objects)}
-    return set(map(family_of, names))

@@ -9,14 +9,16 @@ many of its class come before it.
 import dataclasses
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import NamedTuple
 
 from ckptstructs.graph.labels import Label, Place
-from ckptstructs.graph.nodes import Node, holds_required_state
+from ckptstructs.graph.nodes import LayerNode, Node, StackNode, StoredNode, VariableNode
+from ckptstructs.graph.traversal import holds_required_state, required_tensors
 
-Pairs = list[tuple[Node, Node]]
-_UNKNOWN = Label(None)
+Pairs = list[tuple[LayerNode, LayerNode]]
+_Keys = Callable[[LayerNode], Iterable[Hashable]]
+_Groups = dict[Hashable, list[LayerNode]]
 
 
 class Pairing(NamedTuple):
@@ -31,11 +33,10 @@ class Pairer:
 
     is_sequential: bool
     skipped: set[Node]
-    shapes: Callable[[Node], list[str]]
-    # `Node.places` of both models. Old files have none.
-    places: dict[Node, Place]
+    # `StackNode.places` of both models. Old files have none.
+    places: dict[LayerNode, Place]
 
-    def pair(self, live: list[Node], saved: list[Node]) -> Pairing:
+    def pair(self, live: list[LayerNode], saved: list[LayerNode]) -> Pairing:
         named: Pairs = []
         for label_of in (_own_label, _first_inner_label):
             named += _by_chosen_name(*unpaired(live, saved, named), label_of)
@@ -51,27 +52,27 @@ class Pairer:
             )
         return found
 
-    def fits(self, live: Node, saved: Node) -> bool:
-        return self.shapes(live) == self.shapes(saved)
+    def fits(self, live: LayerNode, saved: LayerNode) -> bool:
+        return shapes_in(live) == shapes_in(saved)
 
     def _by_names_around(
-        self, live: list[Node], saved: list[Node], found: Pairing
+        self, live: list[LayerNode], saved: list[LayerNode], found: Pairing
     ) -> None:
-        def names_around(layer: Node) -> list[tuple[str, str]]:
+        def names_around(layer: LayerNode) -> list[tuple[str, str]]:
             place = self.places.get(layer)
             # One that may have been added or removed must not make up the numbers.
             if place is None or (
                 len(live) != len(saved)
-                and (
-                    layer in self.skipped or _own_label(layer).chosen or not place.after
-                )
+                and (layer in self.skipped or layer.label.chosen or not place.after)
             ):
                 return []
             return [(place.before, place.after)]
 
         self._by_groups(live, saved, names_around, found)
 
-    def _by_order(self, live: list[Node], saved: list[Node], found: Pairing) -> None:
+    def _by_order(
+        self, live: list[LayerNode], saved: list[LayerNode], found: Pairing
+    ) -> None:
         # A skipped layer holds its place, unless it is the one that was added or removed.
         dropped = []
         if len(live) != len(saved):
@@ -96,11 +97,15 @@ class Pairer:
         found.pairs.extend(pairs)
 
     def _in_unequal_numbers(
-        self, live: list[Node], saved: list[Node], dropped: list[Node], found: Pairing
+        self,
+        live: list[LayerNode],
+        saved: list[LayerNode],
+        dropped: list[LayerNode],
+        found: Pairing,
     ) -> None:
         # Ranks count the made-up names that were dropped too, and so are no guide then.
         if all(layer in self.places for layer in (*live, *saved)) and not any(
-            _own_label(layer).family for layer in dropped
+            layer.label.family for layer in dropped
         ):
             self._by_rank(live, saved, self.places, found)
             return
@@ -111,22 +116,22 @@ class Pairer:
 
     def _by_rank(
         self,
-        live: list[Node],
-        saved: list[Node],
-        places: dict[Node, Place],
+        live: list[LayerNode],
+        saved: list[LayerNode],
+        places: dict[LayerNode, Place],
         found: Pairing,
     ) -> None:
         """Adding or cutting off a branch changes positions, but not what comes before."""
 
-        def rank(layer: Node) -> list[Any]:
-            family = _own_label(layer).family
+        def rank(layer: LayerNode) -> list[Hashable]:
+            family = layer.label.family
             return [(family, places.get(layer, Place()).rank)] if family else []
 
-        def branch(layer: Node) -> list[Any]:
+        def branch(layer: LayerNode) -> list[Hashable]:
             return [(key, places.get(layer, Place()).before) for key in rank(layer)]
 
-        def likeness(layer: Node) -> list[Any]:
-            return [(key, *self.shapes(layer)) for key in branch(layer)]
+        def likeness(layer: LayerNode) -> list[Hashable]:
+            return [(key, *shapes_in(layer)) for key in branch(layer)]
 
         # The rank alone serves where a name before the layer has changed.
         for keys in (branch, rank, likeness):
@@ -140,9 +145,9 @@ class Pairer:
 
     def _by_groups(
         self,
-        live: list[Node],
-        saved: list[Node],
-        keys: Callable[[Node], Any],
+        live: list[LayerNode],
+        saved: list[LayerNode],
+        keys: _Keys,
         found: Pairing,
     ) -> None:
         """Pairs within each group that is as large on both sides."""
@@ -153,10 +158,10 @@ class Pairer:
 
     def _twins_in_doubt(
         self,
-        live: list[Node],
-        saved: list[Node],
+        live: list[LayerNode],
+        saved: list[LayerNode],
         named: Pairs,
-        partner: dict[Node, Node],
+        partner: dict[LayerNode, LayerNode],
     ) -> Pairs:
         """Twins that only their position pairs, where that may have changed."""
         by_name, position = dict(named), {layer: n for n, layer in enumerate(saved)}
@@ -182,21 +187,29 @@ class Pairer:
         return []
 
 
-def _own_label(layer: Node) -> Label:
-    return layer.label or _UNKNOWN
+def shapes_in(root: Node) -> list[str]:
+    """What two parts must have in common for one to load into the other."""
+    tensors = required_tensors(root)
+    return sorted(
+        str(node.shape)
+        for node in tensors
+        if isinstance(node, VariableNode | StoredNode)
+    )
 
 
-def _first_inner_label(layer: Node) -> Label:
+def _own_label(layer: LayerNode) -> Label:
+    return layer.label
+
+
+def _first_inner_label(layer: LayerNode) -> Label:
     """Old files do not record a nested model's name, but do those of its layers."""
     for _ in range(8):
-        inner = next(filter(holds_required_state, (layer.stack or {}).values()), None)
-        layer = inner or layer
-        if inner is None:
-            break
-    return _own_label(layer)
+        if isinstance(layer, StackNode):
+            layer = next(filter(holds_required_state, layer.stack.values()), layer)
+    return layer.label
 
 
-def _grouped(layers: Iterable[Node], keys: Callable[[Node], Any]) -> Any:
+def _grouped(layers: Iterable[LayerNode], keys: _Keys) -> _Groups:
     groups = defaultdict(list)
     for layer in layers:
         for key in keys(layer):
@@ -205,7 +218,9 @@ def _grouped(layers: Iterable[Node], keys: Callable[[Node], Any]) -> Any:
 
 
 def _by_chosen_name(
-    live: list[Node], saved: list[Node], label_of: Callable[[Node], Label]
+    live: list[LayerNode],
+    saved: list[LayerNode],
+    label_of: Callable[[LayerNode], Label],
 ) -> Pairs:
     chosen = [layer for layer in live if label_of(layer).chosen]
     if not chosen:
@@ -227,30 +242,33 @@ def _by_chosen_name(
 
 
 def unpaired(
-    live: list[Node], saved: list[Node], pairs: Pairs
-) -> tuple[list[Node], list[Node]]:
+    live: list[LayerNode], saved: list[LayerNode], pairs: Sequence[tuple[Node, Node]]
+) -> tuple[list[LayerNode], list[LayerNode]]:
     taken = {layer for both in pairs for layer in both}
     return [n for n in live if n not in taken], [n for n in saved if n not in taken]
 
 
-def _were_named_apart(live: Node, saved: Node) -> bool:
-    return _own_label(live).chosen and _own_label(saved).chosen
+def _were_named_apart(live: LayerNode, saved: LayerNode) -> bool:
+    return live.label.chosen and saved.label.chosen
 
 
-def _by_position(live: list[Node], saved: list[Node]) -> Pairs:
+def _by_position(live: list[LayerNode], saved: list[LayerNode]) -> Pairs:
     pairs = zip(live, saved, strict=False)
     return [both for both in pairs if not _were_named_apart(*both)]
 
 
-def _by_family(live: list[Node], saved: list[Node], *, by_number: bool) -> Pairs:
+def _by_family(
+    live: list[LayerNode], saved: list[LayerNode], *, by_number: bool
+) -> Pairs:
     """Pairs Dense with Dense, and so on. What is left over goes by position."""
 
-    def families(layers: list[Node]) -> Any:
+    def families(layers: list[LayerNode]) -> _Groups:
         made_up = [layer for layer in layers if _first_inner_label(layer).family]
         if by_number:
             made_up.sort(key=lambda layer: _first_inner_label(layer).number)
         return _grouped(
-            made_up, lambda n: [(bool(n.stack), _first_inner_label(n).family)]
+            made_up,
+            lambda n: [(isinstance(n, StackNode), _first_inner_label(n).family)],
         )
 
     theirs = families(saved)
@@ -261,5 +279,5 @@ def _by_family(live: list[Node], saved: list[Node], *, by_number: bool) -> Pairs
     live, saved = unpaired(live, saved, pairs)
     if len(live) != len(saved):
         # With layers added or removed, position tells only of those that have no name.
-        saved = [layer for layer in saved if not _own_label(layer).name]
+        saved = [layer for layer in saved if not layer.label.name]
     return pairs + _by_position(live, saved)

@@ -5,14 +5,13 @@ import contextlib
 import os
 import sys
 import threading
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
-import tensorflow as tf
 
-from ckptstructs.formats.bundle import threads
-from ckptstructs.frameworks import variables
+from ckptstructs import threads
+from ckptstructs.formats.bundle.writer import Tensor
+from ckptstructs.graph.dtypes import Array
 
 
 class Buffers:
@@ -23,33 +22,26 @@ class Buffers:
     """
 
     def __init__(self) -> None:
-        self._tensors: dict[str, Any] = {}
+        self._arrays: dict[str, Array] = {}
 
-    def copy(self, tensors: dict[str, Any]) -> dict[str, Any]:
-        keys, earlier = list(tensors), self._tensors
+    def copy(self, batches: Iterable[Sequence[Tensor]]) -> list[Tensor]:
+        earlier, self._arrays, copies = self._arrays, {}, []
+        for batch in batches:
+            for key, dtype, array in batch:
+                buffer = earlier.pop(key, None)
+                if buffer is None or (buffer.shape, buffer.dtype) != (
+                    array.shape,
+                    array.dtype,
+                ):
+                    buffer = np.empty(array.shape, array.dtype)
+                self._arrays[key] = buffer
+                copies.append(Tensor(key, dtype, buffer))
+            threads.run_in_shares(self._fill, batch, [t.array.nbytes for t in batch])
+        return copies
 
-        def copy_some(indices: list[int]) -> dict[str, Any]:
-            return {
-                keys[i]: _copy(tensors[keys[i]], earlier.get(keys[i])) for i in indices
-            }
-
-        sizes = [variables.rough_size(tensor) for tensor in tensors.values()]
-        parts = threads.run(copy_some, threads.balanced(sizes))
-        self._tensors = {key: tensor for part in parts for key, tensor in part.items()}
-        return dict(self._tensors)
-
-
-def _copy(tensor: Any, buffer: Any) -> Any:
-    array = variables.as_array(tensor)
-    if array.dtype == object or not array.ndim:
-        return array.copy()
-    if not tf.is_tensor(buffer) or (buffer.shape, buffer.dtype) != (
-        array.shape,
-        array.dtype,
-    ):
-        return tf.raw_ops.DeepCopy(x=tensor)
-    np.copyto(variables.as_array(buffer), array)
-    return buffer
+    def _fill(self, tensors: list[Tensor]) -> None:
+        for key, _, array in tensors:
+            np.copyto(self._arrays[key], array)
 
 
 class Job:

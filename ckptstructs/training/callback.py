@@ -10,7 +10,7 @@ from ckptstructs.formats.bundle import location
 from ckptstructs.frameworks.keras import fitting
 from ckptstructs.frameworks.kinds import Kind
 from ckptstructs.frameworks.walk import Walk
-from ckptstructs.graph import nodes as graph
+from ckptstructs.graph.traversal import reach, tensors_among
 from ckptstructs.matching.explain import HOW_TO_BUILD
 from ckptstructs.training.folder import Folder, Record
 from ckptstructs.training.ranking import Ranking, whole_number
@@ -61,8 +61,8 @@ class TrainingCheckpoint(fitting.Callback):
         # The epoch to resume at: the one in progress, or the next.
         self._epoch = 0
         self._build_config = None
-        layers = Walk(self.model).of_kind(Kind.LAYER)
-        self._unbuilt = not all(node.value.built for node in layers)
+        layers = Walk(self.model).objects_of(Kind.LAYER)
+        self._unbuilt = not all(layer.built for layer in layers)
         self._weights_at_start = _count_weights(self.model)
         step = self._resume()
         self._step = self._first_step = step or 0
@@ -182,5 +182,4 @@ class TrainingCheckpoint(fitting.Callback):
 def _count_weights(model: Any) -> int:
     """Without the optimizers' state, which a load builds by itself."""
     walk = Walk(model)
-    reached = graph.reach(walk.root, walk.of_kind(Kind.OPTIMIZER))
-    return sum(node.is_tensor for node in reached)
+    return len(tensors_among(reach(walk.root, walk.of_kind(Kind.OPTIMIZER))))

@@ -12,9 +12,9 @@ from google.protobuf import text_format
 
 from ckptstructs.checkpoint.save import Capture
 from ckptstructs.errors import CorruptCheckpointError
-from ckptstructs.formats.bundle import commit, location, reader
-from ckptstructs.frameworks.tensorflow.protos import CheckpointState
-from ckptstructs.storage import locks
+from ckptstructs.formats.bundle import commit, location, protos
+from ckptstructs.formats.opening import opened
+from ckptstructs.storage import disk, locks
 
 # JSON: the `metrics` that the step was saved with, and the callback's `progress`.
 RECORD_KEY = "_CKPTSTRUCTS_RECORD"
@@ -44,12 +44,15 @@ class Folder:
             prefix = self.prefix(step)
             if not location.index_of(prefix).exists():
                 # Data with no index is a crashed save, unless it was once committed.
-                if location.data_files(prefix) and f'"{prefix.name}"' in self._state():
+                if (
+                    location.has_lost_its_index(prefix)
+                    and f'"{prefix.name}"' in self._state()
+                ):
                     found[step] = None
                 continue
             try:
-                with reader.opened(prefix) as file:
-                    if RECORD_KEY in file.shapes:  # Otherwise it is not a manager's.
+                with opened(prefix) as file:
+                    if RECORD_KEY in file.tensors:  # Otherwise it is not a manager's.
                         found[step] = json.loads(file.read_text(RECORD_KEY))
             except CorruptCheckpointError:
                 found[step] = None
@@ -63,9 +66,8 @@ class Folder:
         return ""
 
     def verify(self, step: int) -> None:
-        with reader.opened(self.prefix(step)) as file:
-            for key in file.shapes:
-                file.read([key])
+        with opened(self.prefix(step)) as file:
+            file.check(list(file.tensors))
 
     def is_intact(self, step: int) -> bool:
         try:
@@ -79,7 +81,7 @@ class Folder:
 
     @contextlib.contextmanager
     def sole_writer(self) -> Iterator[None]:
-        commit.make_folder(self.path, fsync=True)
+        disk.make_folder(self.path, durable=True)
         with locks.sole_writer(self.path / f".{_STEM}lock"):
             yield
 
@@ -90,14 +92,14 @@ class Folder:
     def keep_only(self, kept: list[int], among: set[int]) -> None:
         """Points TensorFlow at the newest step, and then deletes the other `among`."""
         names = [self.prefix(step).name for step in kept]
-        state = CheckpointState(
+        state = protos.State(
             model_checkpoint_path=names[-1], all_model_checkpoint_paths=names
         )
         staged = self.path / f".{_STEM}state"
         staged.write_text(text_format.MessageToString(state))
-        commit.sync(staged)
+        disk.flush_path(staged, self.path)
         os.replace(staged, self.path / location.STATE_FILE)
-        commit.sync(self.path)
+        disk.flush_path(self.path, self.path)
         for step in self._steps_with_files():
             prefix = self.prefix(step)
             if step in kept:

@@ -79,7 +79,7 @@ class CheckpointManager:
             )
         run.refuse_old_step(step)
         captured = capture(run.root)
-        captured.tensors = self._buffers.copy(captured.tensors)
+        captured.batches = [self._buffers.copy(captured.batches)]
         self._job = Job(lambda: run.write(step, captured, record))
 
     def wait(self) -> None:

@@ -9,8 +9,8 @@ from ckptstructs.checkpoint.load import load_weights
 from ckptstructs.checkpoint.save import Capture, capture
 from ckptstructs.errors import ArgumentError, CheckpointError, CorruptCheckpointError
 from ckptstructs.frameworks.kinds import Kind
-from ckptstructs.frameworks.tensorflow.workers import Workers
 from ckptstructs.frameworks.walk import Walk
+from ckptstructs.frameworks.workers import Workers, sharing
 from ckptstructs.training.folder import Folder, Record
 from ckptstructs.training.ranking import Ranking
 
@@ -29,8 +29,8 @@ class Run:
     def workers(self) -> Workers:
         if self._workers:
             return self._workers
-        shared = [node.value for node in Walk(self.root).of_kind(Kind.VARIABLE)]
-        workers = Workers(shared)
+        shared = Walk(self.root).objects_of(Kind.VARIABLE)
+        workers = sharing(shared)
         self._workers = workers if shared else None  # An unbuilt model does not tell.
         return workers
 
@@ -62,6 +62,9 @@ class Run:
             self.damaged.discard(step)
             # Whatever lies beyond `step` is damaged, or it would have been refused.
             sound = {s: record for s, record in self.records().items() if s <= step}
+            if step not in sound:
+                message = f"Step {step} was deleted or changed as it was saved"
+                raise OSError(errno.EIO, message, str(self.folder.path))
             self.folder.keep_only(self.ranking.kept(sound), set(self.folder.records()))
         return step
 

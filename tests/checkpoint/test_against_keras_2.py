@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-import tensorflow as tf
 
 from ckptstructs import MismatchError, load_weights
 from tests.checkpoint.refusals import refused, suggested
+from tests.optional import tf
 from tests.support import KERAS_3, ON_TENSORFLOW, RNG, X, Y
 
 if not (KERAS_3 and ON_TENSORFLOW):

@@ -12,9 +12,9 @@ import time
 
 import numpy as np
 import pytest
-import tensorflow as tf
 
 from ckptstructs import load_weights, save_weights
+from tests.optional import tf
 
 SMALL, SHARDED = 10, 3_000_000
 

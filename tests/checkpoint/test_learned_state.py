@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-import tensorflow as tf
 
 from ckptstructs import CheckpointWarning, MismatchError, load_weights, save_weights
+from tests.optional import tf
 from tests.support import X, keras, needs_tensorflow, to_numpy
 
 pytestmark = pytest.mark.stack

@@ -7,7 +7,6 @@ import shutil
 
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import ckptstructs
 from ckptstructs import (
@@ -17,6 +16,7 @@ from ckptstructs import (
     save_weights,
 )
 from ckptstructs.graph import nodes
+from tests.optional import tf
 from tests.support import Net, assert_same, built, dense, values
 
 

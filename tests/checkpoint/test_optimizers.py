@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-import tensorflow as tf
 
 from ckptstructs import CheckpointError, MismatchError, load_weights, save_weights
+from tests.optional import tf
 from tests.support import (
     KERAS_3,
     Net,

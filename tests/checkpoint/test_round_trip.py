@@ -6,10 +6,10 @@ import types
 
 import numpy as np
 import pytest
-import tensorflow as tf
 
 from ckptstructs import CheckpointError, List, Mapping, load_weights, save_weights
 from tests.conformance.specimens import every_specimen, new
+from tests.optional import tf
 from tests.support import (
     KERAS_3,
     Block,

@@ -5,7 +5,6 @@ import random
 
 import numpy as np
 import pytest
-import tensorflow as tf
 
 from ckptstructs import (
     CheckpointError,
@@ -14,6 +13,7 @@ from ckptstructs import (
     save_weights,
 )
 from tests.checkpoint.refusals import refused, suggested
+from tests.optional import tf
 from tests.support import (
     KERAS_3,
     X,

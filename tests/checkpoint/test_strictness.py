@@ -6,7 +6,6 @@ import re
 
 import numpy as np
 import pytest
-import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -20,6 +19,7 @@ from ckptstructs import (
 )
 from ckptstructs.graph import paths
 from tests.checkpoint.refusals import refused, suggested
+from tests.optional import tf
 from tests.support import (
     Net,
     assert_same,

@@ -8,10 +8,10 @@ import sys
 
 import numpy as np
 import pytest
-import tensorflow as tf
 
 from ckptstructs import dot_graph_from_checkpoint, save_weights
 from ckptstructs.cli.main import main
+from tests.optional import tf
 from tests.support import (
     KERAS_3,
     OLD_CHECKPOINTS,

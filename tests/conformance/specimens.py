@@ -1,9 +1,9 @@
 """The models that go through every route. A new specimen is one function."""
 
 import pytest
-import tensorflow as tf
 
 from ckptstructs import List, Mapping, UniqueNameTracker
+from tests.optional import tf
 from tests.support import (
     KERAS_3,
     WIDTH,

@@ -6,9 +6,9 @@ import pickle
 
 import numpy as np
 import pytest
-import tensorflow as tf
 
 from tests.conformance.specimens import MAKERS, every_specimen, new
+from tests.optional import tf
 from tests.support import (
     KERAS_3,
     X,

@@ -5,9 +5,9 @@ The jobs that only need a specimen and a route are in `test_files` and `test_tra
 
 import numpy as np
 import pytest
-import tensorflow as tf
 
 from ckptstructs import List, Mapping
+from tests.optional import tf
 from tests.support import (
     KERAS_3,
     Block,

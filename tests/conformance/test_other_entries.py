@@ -3,9 +3,9 @@
 import copy
 
 import pytest
-import tensorflow as tf
 
 from ckptstructs import CheckpointWarning, List, Mapping
+from tests.optional import tf
 from tests.support import (
     Gain,
     Net,

@@ -4,9 +4,9 @@ import shutil
 
 import numpy as np
 import pytest
-import tensorflow as tf
 
 from tests.conformance.specimens import MAKERS, every_specimen, new
+from tests.optional import tf
 from tests.support import (
     BACKEND,
     KERAS_3,

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-import tensorflow as tf
 
 from ckptstructs import List, Mapping
+from tests.optional import tf
 from tests.support import (
     ON_TENSORFLOW,
     Block,

@@ -1,9 +1,9 @@
 """An entry added after training began must not go untrained in silence."""
 
 import pytest
-import tensorflow as tf
 
 from ckptstructs import CheckpointWarning, List, Mapping
+from tests.optional import tf
 from tests.support import (
     Block,
     Net,

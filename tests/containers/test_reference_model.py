@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import ckptstructs
 from ckptstructs import List, Mapping
+from tests.optional import tf
 from tests.support import (
     KERAS_3,
     OLD_CHECKPOINTS,

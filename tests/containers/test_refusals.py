@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
-import tensorflow as tf
 
 from ckptstructs import List, Mapping, NoDependency
+from tests.optional import tf
 from tests.support import (
     KERAS_3,
     ON_TENSORFLOW,

@@ -1,8 +1,8 @@
 import pytest
-import tensorflow as tf
 
 import ckptstructs
 from ckptstructs import Checkpointable, NoDependency, UniqueNameTracker
+from tests.optional import tf
 from tests.support import assert_same, keras, needs_tensorflow, ones, random_like
 
 pytestmark = [pytest.mark.stack, needs_tensorflow]

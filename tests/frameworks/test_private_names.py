@@ -5,12 +5,13 @@ would otherwise fail silently.
 """
 
 import pytest
-import tensorflow as tf
 
 from ckptstructs import List
 from ckptstructs.frameworks import anatomy
 from ckptstructs.frameworks.kinds import Kind, kind_of
+from tests.optional import tf
 from tests.support import (
+    BACKEND,
     KERAS_3,
     ON_TENSORFLOW,
     Net,
@@ -29,6 +30,11 @@ def fitted():
     net = built(Net(dense()))
     fit(net, "adam", metrics=["mae"])
     return net
+
+
+def variable_in_a_graph():
+    with tf.Graph().as_default():
+        return tf.Variable(1.0)
 
 
 USED = {
@@ -57,7 +63,8 @@ USED = {
             "_distribute_strategy",
         ],
     ),
-    "tensor": (lambda: tf.ones(1), ["_numpy", "_num_elements", "_datatype_enum"]),
+    "tensor": (lambda: tf.ones(1), ["_numpy", "_numpy_internal", "_datatype_enum"]),
+    "variable in a graph": (variable_in_a_graph, ["_is_initialized_op"]),
     "dtype": (lambda: tf.float32, ["_type_enum"]),
     "lookup": (
         keras.layers.StringLookup,
@@ -71,6 +78,8 @@ USED = {
         ["_in_multi_worker_mode"],
     ),
 }
+if BACKEND == "jax":
+    USED["array"] = (lambda: keras.Variable(1.0).value, ["_committed"])
 if KERAS_3:
     USED["keras variable"] = (
         lambda: keras.Variable(1.0),
@@ -80,6 +89,7 @@ if KERAS_3:
             "_dtype",
             "_constraint",
             "_initialize",
+            "_direct_assign",
             "_deferred_initialize",
         ],
     )

@@ -10,7 +10,6 @@ import pickle
 import zlib
 
 import numpy as np
-import tensorflow as tf
 
 import ckptstructs
 from ckptstructs import (
@@ -21,6 +20,7 @@ from ckptstructs import (
     UniqueNameTracker,
     save_weights,
 )
+from tests.optional import tf
 from tests.support import (
     KERAS_3,
     Gain,

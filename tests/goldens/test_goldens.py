@@ -4,7 +4,6 @@ import pickle
 import shutil
 
 import pytest
-import tensorflow as tf
 
 import ckptstructs
 from ckptstructs.containers.base import Container
@@ -19,6 +18,7 @@ from tests.goldens.specimen import (
     slots,
     write_run,
 )
+from tests.optional import tf
 from tests.support import assert_same, keras, needs_tensorflow
 
 pytestmark = pytest.mark.stack

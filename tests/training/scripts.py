@@ -5,9 +5,8 @@ import signal
 import sys
 import time
 
-import tensorflow as tf
-
 from ckptstructs import CheckpointManager, List, TrainingCheckpoint
+from tests.optional import tf
 from tests.support import KERAS_3, Net, X, Y, dense, keras
 
 BATCHES = 4

@@ -2,7 +2,6 @@ import signal
 
 import numpy as np
 import pytest
-import tensorflow as tf
 
 from ckptstructs import (
     CheckpointError,
@@ -11,6 +10,7 @@ from ckptstructs import (
     TrainingCheckpoint,
     load_weights,
 )
+from tests.optional import tf
 from tests.support import (
     Net,
     X,

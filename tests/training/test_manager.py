@@ -5,7 +5,6 @@ import shutil
 
 import numpy as np
 import pytest
-import tensorflow as tf
 
 from ckptstructs import (
     CheckpointManager,
@@ -15,6 +14,7 @@ from ckptstructs import (
     load_weights,
     save_weights,
 )
+from tests.optional import tf
 from tests.support import Variable, run_python
 
 pytestmark = pytest.mark.stack

@@ -1,15 +1,18 @@
 """Entries as Keras configs, for a container that is passed to a constructor."""
 
 import base64
+import sys
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
+from ckptstructs.formats.bundle import serialized
 from ckptstructs.frameworks import variables
-from ckptstructs.frameworks.keras.active import BACKEND, GENERATION, keras
+from ckptstructs.frameworks.keras import active
 from ckptstructs.frameworks.kinds import Kind, generation_of, kind_of
+from ckptstructs.graph import dtypes
 
+keras = active.module()
 register = keras.saving.register_keras_serializable("ckptstructs")
 
 
@@ -43,30 +46,40 @@ class Variable:
         self._container = container
 
     def get_config(self) -> dict[str, Any]:
-        variable = self._variable
+        variable, dtype = self._variable, variables.dtype_of(self._variable)
         config = {
             "of_keras": generation_of(variable) == 3,
             "name": variables.short_name(variable),
             "shape": list(variable.shape),
-            "dtype": tf.as_dtype(variable.dtype).name,
+            "dtype": dtype.name,
             "trainable": self._container._trains_when_thawed(variable),
         }
         # The initializer is long gone. With no weights file to follow, as in
         # `clone_model`, the present value is the only sound start.
-        if tf.executing_eagerly() and not self._container._in_keras_file():
-            encoded = tf.io.serialize_tensor(variable.numpy()).numpy()
+        if _is_eager() and not self._container._in_keras_file():
+            encoded = serialized.encode(
+                np.asarray(variable.numpy(), dtype.numpy), dtype
+            )
             config["value"] = base64.b64encode(encoded).decode()
         return config
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
-        dtype = tf.as_dtype(config["dtype"])
+        dtype = dtypes.named(config["dtype"])
         if "value" in config:
-            value = tf.io.parse_tensor(base64.b64decode(config["value"]), dtype).numpy()
+            value = serialized.decode(base64.b64decode(config["value"]), dtype)
         else:
-            fill = b"" if dtype == tf.string else 0
-            value = np.full(config["shape"], fill, dtype.as_numpy_dtype)
-        of_keras = GENERATION == 3 and (config["of_keras"] or BACKEND != "tensorflow")
-        return (keras.Variable if of_keras else tf.Variable)(
+            value = np.full(
+                config["shape"], b"" if dtype.holds_bytes else 0, dtype.numpy
+            )
+        of_keras = active.generation() == 3 and (
+            config["of_keras"] or active.backend() != "tensorflow"
+        )
+        return (keras if of_keras else sys.modules["tensorflow"]).Variable(
             value, dtype=dtype.name, trainable=config["trainable"], name=config["name"]
         )
+
+
+def _is_eager() -> bool:
+    on_tensorflow = active.backend() == "tensorflow"
+    return not on_tensorflow or bool(sys.modules["tensorflow"].executing_eagerly())

@@ -4,17 +4,18 @@ from collections.abc import Iterable
 from typing import Any, TypeVar
 
 from ckptstructs.containers.layer import configs, own_variables
+from ckptstructs.containers.layer.autograph import untraced
 from ckptstructs.containers.layer.entry_names import entry_name
 from ckptstructs.containers.layer.uncalled import UncalledLayer
 from ckptstructs.containers.layer.wrapper import keras_saves, wrapper_for
+from ckptstructs.formats.bundle.keys import edge_name
 from ckptstructs.frameworks import anatomy
 from ckptstructs.frameworks.kinds import LAYERS, Entries, HasEntries, Kind, kind_of
-from ckptstructs.frameworks.tensorflow import trackables
 
 _Self = TypeVar("_Self", bound="ContainerLayer")
 
 
-@trackables.untraced
+@untraced
 class ContainerLayer(UncalledLayer, HasEntries):
     """Stores entries under string keys, and shows them to both frameworks."""
 
@@ -36,7 +37,7 @@ class ContainerLayer(UncalledLayer, HasEntries):
         # Keras saves a layer's attributes by name, and this is how it finds the key.
         self.__dict__[name] = member
         self._enlist(name, member)
-        self._show_to_tensorflow(trackables.edge_name(key), entry)
+        self._show_to_tensorflow(edge_name(key), entry)
 
     def _in_use(self) -> Entries:
         """The entries, noting whether training or a trace now relies on them."""

@@ -7,17 +7,18 @@ from typing import Any
 import tensorflow as tf
 
 from ckptstructs.frameworks import variables
-from ckptstructs.frameworks.keras.active import keras
+from ckptstructs.frameworks.keras import active
 from ckptstructs.frameworks.kinds import LAYERS, Kind, kind_of
 from ckptstructs.frameworks.tensorflow import trackables
 
+keras = active.module()
 # Holds the scope in which Keras rebuilds a shared object only once.
 _serialization = importlib.import_module(
     f"{keras.__name__}.src.saving.serialization_lib"
 )
 
 
-class BaseLayer(keras.layers.Layer):  # type: ignore[misc]
+class BaseLayer(keras.layers.Layer):  # type: ignore[misc, name-defined]
     """Fills Keras's tracking lists directly, because its `setattr` is O(n)."""
 
     TRACKING_LISTS = (

@@ -1,16 +1,18 @@
 """Stores variables and tables by name in the group that Keras gives a layer."""
 
+import importlib
 import json
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from ckptstructs import errors
 from ckptstructs.containers.layer.entry_names import entry_name
+from ckptstructs.formats.bundle import serialized
 from ckptstructs.frameworks.kinds import Kind, kind_of
-from ckptstructs.frameworks.tensorflow import trackables
+from ckptstructs.graph import dtypes
+from ckptstructs.graph.dtypes import DType
 
 State = dict[tuple[str, ...], Any]
 
@@ -26,8 +28,8 @@ def has_contents(store: Any) -> bool:
 def save(state: State, contents: list[str], store: Any) -> None:
     store[_CONTENTS] = np.frombuffer(json.dumps(sorted(contents)).encode(), "uint8")
     for path, tensor in _tensors(state):
-        if _needs_encoding(tensor):
-            encoded = tf.io.serialize_tensor(tensor.numpy()).numpy()
+        if dtype := _type_to_encode(tensor):
+            encoded = serialized.encode(np.asarray(tensor.numpy(), dtype.numpy), dtype)
             store[entry_name(*path)] = np.frombuffer(encoded, "uint8")
         else:
             store[entry_name(*path)] = np.asarray(tensor.numpy())
@@ -44,8 +46,8 @@ def load(state: State, contents: list[str], store: Any) -> None:
             raise ValueError("it is not in the file")
         unused.remove(name)
         value = np.asarray(store[name])
-        if _needs_encoding(like):
-            return tf.io.parse_tensor(value.tobytes(), tf.as_dtype(like.dtype)).numpy()
+        if dtype := _type_to_encode(like):
+            return serialized.decode(value.tobytes(), dtype)
         return value
 
     for path, stored in state.items():
@@ -55,7 +57,7 @@ def load(state: State, contents: list[str], store: Any) -> None:
             else:
                 tensors = _table_tensors(path, stored).items()
                 contained = {name: read((*path, name), like) for name, like in tensors}
-                trackables.restore_table(stored, contained)
+                _tables().restore_table(stored, contained)
         except ValueError as error:
             problems.append(f"cannot load {'/'.join(path)!r}: {error}")
     if unused:
@@ -83,15 +85,21 @@ def _tensors(state: State) -> Iterator[tuple[tuple[str, ...], Any]]:
 
 
 def _table_tensors(path: tuple[str, ...], stored: Any) -> dict[str, Any]:
-    if not trackables.is_mutable_table(stored):
+    if not _tables().is_mutable_table(stored):
         where = f" at {'/'.join(path)!r}" if path else ""
         raise ValueError(
             f"Keras's files cannot hold the state of the {type(stored).__name__}"
             f"{where} in this container. Save it with tf.train.Checkpoint."
         )
-    return trackables.table_tensors(stored)
+    return dict(_tables().table_tensors(stored))
 
 
-def _needs_encoding(tensor: Any) -> bool:
+def _tables() -> Any:
+    """TensorFlow's adapter, which is needed only once one of its objects is held."""
+    return importlib.import_module("ckptstructs.frameworks.tensorflow.trackables")
+
+
+def _type_to_encode(tensor: Any) -> DType | None:
     """Not every Keras can write these types to HDF5."""
-    return tf.as_dtype(tensor.dtype) in (tf.string, tf.bfloat16)
+    name = getattr(tensor.dtype, "name", tensor.dtype)
+    return dtypes.named(name) if name in ("string", "bfloat16") else None

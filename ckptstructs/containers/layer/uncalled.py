@@ -3,10 +3,10 @@
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from ckptstructs.containers.layer import own_variables
-from ckptstructs.frameworks.keras.active import GENERATION
-from ckptstructs.frameworks.tensorflow import trackables
+from ckptstructs.containers.layer.autograph import untraced
+from ckptstructs.frameworks.keras import active
 
-if TYPE_CHECKING or GENERATION == 3:
+if TYPE_CHECKING or active.generation() == 3:
     from ckptstructs.containers.layer.keras3.base import BaseLayer
 else:
     from ckptstructs.containers.layer.keras2 import BaseLayer
@@ -15,7 +15,7 @@ else:
 _POSITIONAL_VIEWS = frozenset({"layers", "metrics", "_metrics", "submodules"})
 
 
-@trackables.untraced
+@untraced
 class UncalledLayer(BaseLayer):
     """What containers and wrappers share, on either Keras."""
 

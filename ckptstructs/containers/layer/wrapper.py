@@ -3,22 +3,19 @@
 import weakref
 from typing import Any
 
-import tensorflow as tf
-
 from ckptstructs.containers.layer import own_variables
 from ckptstructs.containers.layer.entry_names import entry_name
 from ckptstructs.containers.layer.uncalled import UncalledLayer
 from ckptstructs.frameworks import anatomy
-from ckptstructs.frameworks.keras.active import GENERATION
-from ckptstructs.frameworks.kinds import LAYERS, STRUCTURES, Kind, kind_of
-from ckptstructs.frameworks.tensorflow import trackables
+from ckptstructs.frameworks.keras import active
+from ckptstructs.frameworks.kinds import LAYERS, STRUCTURES, Kind, is_module, kind_of
 
 
 def is_member(value: Any) -> bool:
     """Whether `value` is state in itself, rather than something to look inside."""
     kind = kind_of(value)
     if kind is Kind.TRACKABLE:
-        return trackables.has_own_tensors(value)
+        return anatomy.has_own_tensors(value)
     return kind not in STRUCTURES
 
 
@@ -45,7 +42,7 @@ class WrapperLayer(UncalledLayer):
     def __init__(self, entry: Any, label: str) -> None:
         super().__init__(name=label)
         self.__dict__["_last_look"] = _LastLook(entry)
-        if isinstance(entry, tf.Module):
+        if is_module(entry):
             # A `tf.Module` host searches `vars()`, which cannot look again.
             self.__dict__["_module"] = entry
 
@@ -70,7 +67,7 @@ class WrapperLayer(UncalledLayer):
     def _enlist_member(self, name: str, member: Any) -> None:
         self._enlist(name, member)
         # Keras 2 also saves metrics by position, unless it has met them by name.
-        if keras_saves(member) or GENERATION == 2:
+        if keras_saves(member) or active.generation() == 2:
             self.__dict__[name] = member
 
     def _contents(self) -> list[str]:

@@ -2,150 +2,154 @@
 
 import json
 from collections.abc import Collection
-from typing import Any
-
-from google.protobuf.message import DecodeError
+from typing import Any, TypeVar
 
 from ckptstructs.errors import CheckpointError
-from ckptstructs.formats.bundle import old_files
-from ckptstructs.formats.bundle.encode import (
-    FORMAT_VERSION,
-    GRAPH_KEY,
-    NOTES_KEY,
-    SLOTS_EDGE,
-    VALUE,
-)
-from ckptstructs.formats.bundle.reader import Reader
-from ckptstructs.formats.bundle.saved import Saved, pop_stack, settle_paths
-from ckptstructs.frameworks.tensorflow import trackables
-from ckptstructs.frameworks.tensorflow.protos import TrackableObjectGraph
+from ckptstructs.formats.bundle import keys, object_graph, old_files, protos
+from ckptstructs.formats.bundle.stack_edges import pop_stack
+from ckptstructs.formats.weights_file import FileGraph, WeightsFile
 from ckptstructs.graph import labels, paths
-from ckptstructs.graph.nodes import Node, check_count
+from ckptstructs.graph.nodes import (
+    LayerNode,
+    Node,
+    OptimizerNode,
+    StackNode,
+    StoredNode,
+)
+from ckptstructs.graph.traversal import settle_paths
+
+_Node = TypeVar("_Node", bound=Node)
+_Notes = dict[str, Any]  # As JSON gives them.
 
 
-def is_name_based(reader: Reader) -> bool:
-    return GRAPH_KEY not in reader.shapes and not any(
-        "/.ATTRIBUTES/" in key for key in reader.shapes
-    )
-
-
-def object_graph(reader: Reader) -> Any:
-    if is_name_based(reader):
-        raise CheckpointError(
-            f"{reader.prefix} is a name-based checkpoint, from TensorFlow 1's "
-            "tf.train.Saver. It does not say which object each tensor belongs to. Read "
-            "it with tf.train.load_checkpoint, and assign the tensors by name."
-        )
-    if GRAPH_KEY not in reader.shapes:
-        raise reader.damaged("its index has lost the object graph")
-    check_count(len(reader.shapes))
+def file_graph(file: WeightsFile, layer_classes: Collection[str]) -> FileGraph:
+    if object_graph.is_name_based(file):
+        return FileGraph(_tree_of_names(file), is_name_based=True)
+    objects = object_graph.read(file).nodes[:]
+    notes = _read_notes(file)
     try:
-        graph = TrackableObjectGraph.FromString(reader.read_text(GRAPH_KEY))
-    except (DecodeError, TypeError):
-        raise reader.damaged("its object graph cannot be parsed") from None
-    check_count(len(graph.nodes))
-    return graph
+        nodes = _nodes(file, objects, _types_in(notes) if notes else {})
+        root = nodes[0]
+        if notes:
+            _apply(notes, nodes)
+        else:
+            root = old_files.modernise(root, layer_classes)
+    except (LookupError, ValueError, AttributeError, TypeError, OverflowError):
+        raise file.damaged("its object graph is inconsistent") from None
+    settle_paths(root)
+    return FileGraph(root, notes.get("keras") if notes else None)
 
 
-class Decoded:
-    """A file's graph.
+def _tree_of_names(file: WeightsFile) -> Node:
+    root = Node()
+    for key in sorted(file.tensors):  # A name comes before those under it.
+        node = root
+        *scopes, last = key.split("/")
+        for name in scopes:
+            node = node.children.setdefault(name, Node())
+        node.children[last] = StoredNode({"": key}, file.tensors[key])
+    settle_paths(root)
+    return root
 
-    Attributes:
-        root: The root node.
-        nodes: All nodes, by their numbers in the file.
-        generation: The Keras that ckptstructs wrote the file on. None for other writers.
-    """
 
-    def __init__(self, reader: Reader, live_objects: Collection[Any] = ()) -> None:
-        """The classes of `live_objects` help to tell which layer names were made up."""
-        self._reader = reader
-        protos = object_graph(reader).nodes
-        notes = self._notes()
-        self.generation: int | None = notes and notes.get("keras")
-        self.nodes = [Saved() for _ in protos]
-        try:
-            for node, proto in zip(self.nodes, protos, strict=True):
-                self._fill(node, proto)
-            self.root = self.nodes[0]
-            if notes:
-                self._apply(notes)
-            else:
-                old_files.modernise(self.root, labels.known_families(live_objects))
-        except (LookupError, ValueError, AttributeError, TypeError):
-            raise reader.damaged("its object graph is inconsistent") from None
-        settle_paths(self.root)
+def _read_notes(file: WeightsFile) -> _Notes | None:
+    if keys.NOTES_KEY not in file.tensors:
+        return None
+    text = file.read_text(keys.NOTES_KEY)
+    try:
+        notes: _Notes = json.loads(text)
+        is_newer = notes["version"] > keys.FORMAT_VERSION
+    except (ValueError, LookupError, TypeError, RecursionError):
+        raise file.damaged(f"{keys.NOTES_KEY} cannot be parsed") from None
+    if is_newer:
+        raise CheckpointError(
+            f"{file.name} has format version {notes['version']}, and this ckptstructs "
+            f"reads up to {keys.FORMAT_VERSION}. Upgrade ckptstructs."
+        )
+    return notes
 
-    def _notes(self) -> Any:
-        if NOTES_KEY not in self._reader.shapes:
-            return None
-        try:
-            notes = json.loads(self._reader.read_text(NOTES_KEY))
-            is_newer = notes["version"] > FORMAT_VERSION
-        except (ValueError, LookupError, TypeError, RecursionError):
-            raise self._reader.damaged(f"{NOTES_KEY} cannot be parsed") from None
-        if is_newer:
-            raise CheckpointError(
-                f"{self._reader.prefix} has format version {notes['version']}, and this "
-                f"ckptstructs reads up to {FORMAT_VERSION}. Upgrade ckptstructs."
-            )
-        return notes
 
-    def _fill(self, node: Saved, proto: Any) -> None:
-        nodes = self.nodes
+def _types_in(notes: _Notes) -> dict[int, type[Node]]:
+    """Of the nodes that TensorFlow's graph does not tell from any other."""
+    listed: dict[str, type[Node]] = {
+        "chosen_names": LayerNode,
+        "generated_names": LayerNode,
+        "stacks": StackNode,
+        "optimizers": OptimizerNode,
+    }
+    return {int(number): cls for name, cls in listed.items() for number in notes[name]}
+
+
+def _nodes(
+    file: WeightsFile, objects: list[protos.Message], types: dict[int, type[Node]]
+) -> list[Node]:
+    nodes = [
+        (_stored_node(file, proto) if proto.attributes else None)
+        or (OptimizerNode if proto.slots else types.get(number, Node))()
+        for number, proto in enumerate(objects)
+    ]
+    by_id = dict(enumerate(nodes))  # A list would take negative numbers.
+    for node, proto in zip(nodes, objects, strict=True):
         # A slice is a list. A repeated field's own iterator ends in a costly exception.
         for edge in proto.children[:]:
             name = edge.local_name
-            name = trackables.key_of_edge(name) if "." in name else name
-            node.children[name] = nodes[edge.node_id]
-        for attribute in proto.attributes[:]:
-            self._add_tensors(node, attribute)
-        if not node.is_tensor and proto.slot_variables:
+            name = keys.key_of_edge(name) if "." in name else name
+            node.children[name] = by_id[edge.node_id]
+        if isinstance(node, OptimizerNode):
             node.slots = {
-                (slot.slot_name, nodes[slot.original_variable_node_id]): nodes[
-                    slot.slot_variable_node_id
-                ]
-                for slot in proto.slot_variables
+                (slot.name, by_id[slot.variable_id]): by_id[slot.slot_id]
+                for slot in proto.slots
             }
+    return nodes
 
-    def _add_tensors(self, node: Saved, attribute: Any) -> None:
-        name, key, shapes = (
-            attribute.name,
-            attribute.checkpoint_key,
-            self._reader.shapes,
-        )
+
+def _stored_node(file: WeightsFile, proto: protos.Message) -> StoredNode | None:
+    node, tensors = None, file.tensors
+    for attribute in proto.attributes[:]:
+        name, key = attribute.name, attribute.checkpoint_key
         if name == "OBJECT_CONFIG_JSON":
-            return
-        is_one = name == VALUE and key in shapes and key + "-idf_weights" not in shapes
-        keys = {"": key} if is_one else self._keys_under(key)
-        if not keys:
-            raise self._reader.damaged(f"its index has lost {paths.printable(key)}")
-        if node.is_tensor:  # Another object's second attribute.
-            keys = node.keys | {name + s: k for s, k in keys.items()}
-        node.is_tensor, node.keys, node.full_name = True, keys, attribute.full_name
-        node.shape = tuple(shapes[key]) if key in shapes else None
+            continue
+        spec = tensors.get(key)
+        is_one = spec and name == keys.VALUE and key + "-idf_weights" not in tensors
+        found = {"": key} if is_one else _keys_under(key, tensors)
+        if not found:
+            raise file.damaged(f"its index has lost {paths.printable(key)}")
+        if node:  # Another object's second attribute.
+            found = node.keys | {name + suffix: k for suffix, k in found.items()}
+        node = StoredNode(found, spec, attribute.full_name)
+    return node
 
-    def _keys_under(self, key: str) -> dict[str, str]:
-        """One attribute can stand for several tensors, whose keys extend its own."""
-        shapes = self._reader.shapes
-        known = ("", "-keys", "-values", "-idf_weights")
-        found = {suffix: key + suffix for suffix in known if key + suffix in shapes}
-        return found or {k.removeprefix(key): k for k in shapes if k.startswith(key)}
 
-    def _apply(self, notes: dict[str, Any]) -> None:
-        nodes = self.nodes
-        for number, name in notes["chosen_names"].items():
-            nodes[int(number)].label = labels.Label(name, chosen=True)
-        for number, name in notes["generated_names"].items():
-            nodes[int(number)].label = labels.of_name(name, None)
-        for number, edges in notes["optional"].items():
-            nodes[int(number)].optional = frozenset(edges)
-        for number, facts in notes["optimizers"].items():
-            node: Node = nodes[int(number)]
-            node.algorithm, node.is_built = facts["algorithm"], facts["built"]
-            node.slots = node.children.pop(SLOTS_EDGE).slots or {}
-        for number, places in notes["places"].items():
-            nodes[int(number)].places = {
-                nodes[int(n)]: labels.Place(*at) for n, at in places.items()
-            }
-        for number in notes["stacks"]:
-            nodes[number].stack_layers(pop_stack(nodes[number]))
+def _keys_under(key: str, listed: Collection[str]) -> dict[str, str]:
+    """One attribute can stand for several tensors, whose keys extend its own."""
+    known = ("", "-keys", "-values", "-idf_weights")
+    found = {suffix: key + suffix for suffix in known if key + suffix in listed}
+    return found or {k.removeprefix(key): k for k in listed if k.startswith(key)}
+
+
+def _apply(notes: _Notes, nodes: list[Node]) -> None:
+    def node_at(number: str | int, cls: type[_Node]) -> _Node:
+        if not isinstance(node := nodes[int(number)], cls):
+            raise TypeError(f"Node {number} is not a {cls.__name__}.")
+        return node
+
+    for number, name in notes["chosen_names"].items():
+        node_at(number, LayerNode).label = labels.Label(str(name), chosen=True)
+    for number, name in notes["generated_names"].items():
+        node_at(number, LayerNode).label = labels.of_name(name, None)
+    for number, edges in notes["optional"].items():
+        node_at(number, Node).optional = frozenset(edges)
+    for number, facts in notes["optimizers"].items():
+        optimizer = node_at(number, OptimizerNode)
+        optimizer.algorithm = facts["algorithm"] and str(facts["algorithm"])
+        optimizer.is_built = bool(facts["built"])
+        if isinstance(slots := optimizer.children.pop(keys.SLOTS_EDGE), OptimizerNode):
+            optimizer.slots = slots.slots
+    for number, places in notes["places"].items():
+        node_at(number, StackNode).places = {
+            node_at(layer, LayerNode): labels.Place(str(before), str(after), int(rank))
+            for layer, (before, after, rank) in places.items()
+        }
+    for number in notes["stacks"]:
+        model = node_at(number, StackNode)
+        model.stack_layers(pop_stack(model))

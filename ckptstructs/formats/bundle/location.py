@@ -1,11 +1,10 @@
 """From a path as people give it to the prefix of a checkpoint's files."""
 
+import contextlib
 import errno
 import os
 import re
 from pathlib import Path
-
-from google.protobuf import text_format
 
 from ckptstructs.errors import (
     ArgumentError,
@@ -13,13 +12,14 @@ from ckptstructs.errors import (
     CorruptCheckpointError,
     shortened,
 )
-from ckptstructs.frameworks.tensorflow.protos import CheckpointState
+from ckptstructs.formats.bundle import files, protos
+from ckptstructs.storage.local import LocalStore
+from ckptstructs.storage.store import Store
 
 PathLike = str | os.PathLike[str]
 
 STATE_FILE = "checkpoint"
-_DATA_SUFFIX = r"\.data-\d{5}-of-(\d{5})"
-_FILE_SUFFIX = re.compile(rf"(\.index|{_DATA_SUFFIX})$")
+_FILE_SUFFIX = re.compile(rf"(\.index|{files.DATA_SUFFIX})$")
 # One slash is enough: pathlib folds the two in a URL.
 _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+:/")
 _CONVERT = "then save it with ckptstructs.save_weights"
@@ -43,23 +43,20 @@ def local(path: PathLike) -> Path:
 
 
 def index_of(prefix: Path) -> Path:
-    return Path(f"{prefix}.index")
+    return Path(files.index_name(str(prefix)))
 
 
-def scratch_of(prefix: Path) -> tuple[Path, Path]:
-    """The lock file and the staging folder of a save in progress."""
-    hidden = f".{prefix.name}.ckptstructs"
-    return prefix.with_name(f"{hidden}-lock"), prefix.with_name(f"{hidden}-staging")
+def store_of(prefix: Path) -> Store:
+    return LocalStore(prefix.parent)
 
 
-def data_files(prefix: Path) -> dict[int, list[Path]]:
-    """The data files beside `prefix`, by the number of shards in their names."""
-    pattern = re.compile(re.escape(prefix.name) + _DATA_SUFFIX)
-    found: dict[int, list[Path]] = {}
-    for name in sorted(os.listdir(prefix.parent)) if prefix.parent.is_dir() else ():
-        if match := pattern.fullmatch(name):
-            found.setdefault(int(match[1]), []).append(prefix.parent / name)
-    return found
+def has_lost_its_index(prefix: Path) -> bool:
+    """Whether data files lie there with no index, and no save or deletion explains it."""
+    store, name = store_of(prefix), prefix.name
+    if not files.data_names(store, name) or store.is_changing(name):
+        return False
+    # One of those may have ended just now, so look again.
+    return bool(files.data_names(store, name)) and not index_of(prefix).exists()
 
 
 def prefix_to_write(path: PathLike) -> Path:
@@ -88,8 +85,7 @@ def prefix_to_read(path: PathLike) -> Path:
     if given.name in (STATE_FILE, "saved_model.pb") and given.is_file():
         return _prefix_in(given.parent)
     prefix = _without_suffix(given)
-    # Beside a staging folder, they are from a first save that has not committed.
-    if data_files(prefix) and not scratch_of(prefix)[1].exists():
+    if has_lost_its_index(prefix):
         raise CorruptCheckpointError(
             f"{index_of(prefix)} is missing, and the data files beside it cannot be "
             "read without it."
@@ -104,7 +100,8 @@ def prefix_to_read(path: PathLike) -> Path:
 
 
 def refuse_other_format(file: Path) -> None:
-    with file.open("rb") as opened:
+    start = b""
+    with contextlib.suppress(FileNotFoundError), file.open("rb") as opened:
         start = opened.read(32)
     for signature, description in _OTHER_FORMATS.items():
         if start.startswith(signature):
@@ -145,9 +142,11 @@ def _prefix_in(folder: Path) -> Path:
 
 
 def _newest_in(state_file: Path) -> str:
+    from google.protobuf import text_format  # Here, since it is slow to import.
+
     try:
         text = state_file.read_text(encoding="utf-8-sig")
-        state = text_format.Parse(text, CheckpointState(), allow_unknown_field=True)
+        state = text_format.Parse(text, protos.State(), allow_unknown_field=True)
         if not state.model_checkpoint_path:
             raise ValueError("it has no model_checkpoint_path")
     except (text_format.ParseError, ValueError) as error:

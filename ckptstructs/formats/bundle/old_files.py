@@ -2,59 +2,66 @@
 
 import os
 from collections import Counter
-from typing import cast
+from collections.abc import Collection, Iterable
 
-from ckptstructs.formats.bundle.saved import STACK_EDGE, Saved, pop_stack, settle_paths
-from ckptstructs.frameworks.keras import layers, optimizers
-from ckptstructs.graph import labels
-from ckptstructs.graph.nodes import Node, reach, required_tensors
+from ckptstructs.formats.bundle.stack_edges import pop_stack, stacked
+from ckptstructs.graph import keras_names, labels
+from ckptstructs.graph.nodes import (
+    LayerNode,
+    Node,
+    OptimizerNode,
+    StackNode,
+    StoredNode,
+)
+from ckptstructs.graph.traversal import reach, required_tensors, settle_paths
 
-# What differs between the generations of Keras. The optimizers' names are in
-# `frameworks.optimizers`, because live legacy optimizers have them too.
-
-# A layer's edge in an old file, and what Keras 3 calls it, where the old is not found.
-RENAMED = {
-    "depthwise_kernel": "kernel",
-    "summary": "bin_boundaries",
-}
 # Edges that need no counterpart: of any node, and of one that has `keras_api`.
 _BOOKKEEPING = {
     "keras_api",
     "save_counter",
     "_random_generator",
-    *layers.LOOKUP_SCRATCH,
+    *keras_names.LOOKUP_SCRATCH,
 }
 _EXPORT_INDEXES = {"variables", "trainable_variables", "non_trainable_variables"}
 _METRIC_EDGES = {
     *("total", "count", "accumulator", "total_cm"),
     *("true_positives", "true_negatives", "false_positives", "false_negatives"),
 }
-# The optimizers whose state means the same in Keras 3, and those of Keras 2 besides.
-RESUMABLE = ("SGD", "Adam", "AdamW", "RMSprop", "Adagrad")
+# Those of Keras 2, besides the ones that can be resumed.
 _OTHER_OPTIMIZERS = ("Adadelta", "Adafactor", "Adamax", "Ftrl", "Lamb", "Lion", "Nadam")
 
+_ByName = dict[str, list[StoredNode]]
 
-def modernise(root: Saved, families: set[str]) -> None:
-    """`families` holds the stems of the layer names that Keras makes up."""
+
+def modernise(root: Node, layer_classes: Collection[str]) -> Node:
+    """Returns the new root. Layers named after `layer_classes` were not named by hand."""
     if root.children.get("root") is root:
         del root.children["root"]
     settle_paths(root)  # Refuses a graph that is too deep, before any real work.
     # Twice, since a Sequential's layers are those of the Functional model inside it.
     for node in reach(root) * 2:
         _number_keras_3_layers(node)
-    nodes = cast(list[Saved], reach(root))
+    nodes = _with_their_types(reach(root))
     for node in nodes:
         _mark_optional(node)
-    found = [node for node in nodes if _is_optimizer(node)]
-    if found:
-        variables = _variables_by_name(root, found)
-        for node in found:
-            _modernise_optimizer(node, variables)
-    stacks = [node for node in nodes if any(map(STACK_EDGE.fullmatch, node.children))]
-    for node in stacks:
-        _label_layers(node, set(stacks), families)
-    for node in stacks:
-        node.stack_layers(pop_stack(node))
+    if optimizers := [node for node in nodes if isinstance(node, OptimizerNode)]:
+        variables: _ByName = {}
+        for variable in _stored_among(reach(nodes[0], optimizers)):
+            variables.setdefault(variable.full_name, []).append(variable)
+        for optimizer in optimizers:
+            _modernise_optimizer(optimizer, variables)
+    classes = (*keras_names.LAYERS_WITH_STATE, *layer_classes)
+    families = set(map(labels.family_of, classes))
+    stacks = [node for node in nodes if isinstance(node, StackNode)]
+    for model in stacks:
+        _label_layers(model, families)
+    for model in stacks:
+        model.stack_layers(pop_stack(model))
+    return nodes[0]
+
+
+def _stored_among(nodes: Iterable[Node]) -> list[StoredNode]:
+    return [node for node in nodes if isinstance(node, StoredNode)]
 
 
 def _number_keras_3_layers(model: Node) -> None:
@@ -62,11 +69,27 @@ def _number_keras_3_layers(model: Node) -> None:
     if operations := model.children.pop("_operations", None):
         model.children |= {f"layer-{n}": op for n, op in operations.children.items()}
     inner = model.children.get("_functional")
-    if inner and any(map(STACK_EDGE.fullmatch, inner.children)):
+    if inner and stacked(inner):
         model.children |= model.children.pop("_functional").children
 
 
-def _mark_optional(node: Saved) -> None:
+def _with_their_types(nodes: list[Node]) -> list[Node]:
+    """Replaces each plain node whose edges show what it is, and the edges to it."""
+    plain = [node for node in nodes if type(node) is Node]
+    stacks = {node: layers for node in plain if (layers := stacked(node))}
+    types: dict[Node, type[Node]] = {
+        **{layer: LayerNode for edges in stacks.values() for layer in edges.values()},
+        **dict.fromkeys(stacks, StackNode),
+        **dict.fromkeys(filter(_is_optimizer, plain), OptimizerNode),
+    }
+    typed = {node: cls(node.children) for node, cls in types.items()}
+    nodes = [typed.get(node, node) for node in nodes]
+    for node in nodes:
+        node.children = {name: typed.get(c, c) for name, c in node.children.items()}
+    return nodes
+
+
+def _mark_optional(node: Node) -> None:
     exported = "keras_api" in node.children
     node.optional = frozenset(
         name
@@ -77,13 +100,15 @@ def _mark_optional(node: Saved) -> None:
     )
 
 
-def _is_bookkeeping(name: str, owner: Saved) -> bool:
-    return name not in layers.LOOKUP_SCRATCH or "lookup_table" in owner.children
+def _is_bookkeeping(name: str, owner: Node) -> bool:
+    return name not in keras_names.LOOKUP_SCRATCH or "lookup_table" in owner.children
 
 
-def _is_metric(node: Saved) -> bool:
+def _is_metric(node: Node) -> bool:
     edges = {
-        n for n, child in node.children.items() if child.is_tensor or child.children
+        name
+        for name, child in node.children.items()
+        if isinstance(child, StoredNode) or child.children
     }
     # A lone `count` or `total` may well be the user's own.
     return (
@@ -91,42 +116,32 @@ def _is_metric(node: Saved) -> bool:
     )
 
 
-def _is_optimizer(node: Saved) -> bool:
+def _is_optimizer(node: Node) -> bool:
+    """Of one without slots. A model that counts steps in `iter` has no learning rate."""
     edges = node.children.keys()
-    # A model with a step counter called `iter` has no learning rate beside it.
-    return (
-        node.slots is not None
-        or ("iter" in edges and bool(edges & {"learning_rate", "decay"}))
-        or ("_variables" in edges and bool(edges & {"_iterations", "iterations"}))
+    return ("iter" in edges and bool(edges & {"learning_rate", "decay"})) or (
+        "_variables" in edges and bool(edges & {"_iterations", "iterations"})
     )
 
 
-def _variables_by_name(root: Saved, found: list[Saved]) -> dict[str, list[Saved]]:
-    by_name: dict[str, list[Saved]] = {}
-    for node in cast(list[Saved], reach(root, found)):
-        if node.is_tensor:
-            by_name.setdefault(node.full_name, []).append(node)
-    return by_name
-
-
-def _modernise_optimizer(node: Saved, variables: dict[str, list[Saved]]) -> None:
+def _modernise_optimizer(node: OptimizerNode, variables: _ByName) -> None:
     scopes = {
         scope
-        for inner in cast(list[Saved], reach(node))
+        for inner in _stored_among(reach(node))
         for scope in inner.full_name.split("/")[:2]
     }
-    known = (*_OTHER_OPTIMIZERS, *RESUMABLE)
+    known = (*_OTHER_OPTIMIZERS, *keras_names.RESUMABLE)
     node.algorithm = next((name for name in known if name in scopes), None)
     node.is_built = "iter" in node.children or "_index_dict" in node.children
     slots = {
-        (optimizers.legacy_slot_name(name), variable): slot
-        for (name, variable), slot in (node.slots or {}).items()
+        (keras_names.legacy_slot(name), variable): slot
+        for (name, variable), slot in node.slots.items()
     }
     edges, node.children = node.children, {}
     for edge, child in edges.items():
-        if edge in optimizers.BOOKKEEPING:
+        if edge in keras_names.OPTIMIZER_BOOKKEEPING:
             continue
-        name = optimizers.part_name(edge)
+        name = keras_names.optimizer_part(edge)
         node.children[name] = child
         for position, slot in list(child.children.items()):
             owner = _owner(slot, variables) if position.isdigit() else None
@@ -138,11 +153,13 @@ def _modernise_optimizer(node: Saved, variables: dict[str, list[Saved]]) -> None
         named = set(node.children.values())
         listed.children = {n: v for n, v in listed.children.items() if v not in named}
         node.children["variables"], node.is_built = listed, bool(listed.children)
-    node.slots, node.optional = slots, optimizers.HYPERPARAMETERS
+    node.slots, node.optional = slots, keras_names.HYPERPARAMETERS
 
 
-def _owner(slot: Saved, variables: dict[str, list[Saved]]) -> Node | None:
+def _owner(slot: Node, variables: _ByName) -> Node | None:
     """Keras 2 lists slots in an order of its own, but names each after its variable."""
+    if not isinstance(slot, StoredNode):
+        return None
     parts = slot.full_name.split("/")
     for start in range(1, len(parts)):
         named = variables.get("/".join(parts[start:]), [])
@@ -151,10 +168,13 @@ def _owner(slot: Saved, variables: dict[str, list[Saved]]) -> Node | None:
     return None
 
 
-def _label_layers(model: Saved, stacks: set[Saved], families: set[str]) -> None:
+def _label_layers(model: StackNode, families: set[str]) -> None:
     """A layer's name survives only as a scope in the names of its variables."""
-    stacked = {c for name, c in model.children.items() if STACK_EDGE.fullmatch(name)}
-    scopes = {layer: scope for layer in stacked if (scope := _scope(layer))}
+    scopes = {
+        layer: scope
+        for layer in stacked(model).values()
+        if isinstance(layer, LayerNode) and (scope := _scope(layer))
+    }
     if not scopes:
         return
     shared = min(
@@ -163,7 +183,7 @@ def _label_layers(model: Saved, stacks: set[Saved], families: set[str]) -> None:
     names = {
         layer: scope[-1] if _has_own_variables(layer) else scope[shared]
         for layer, scope in scopes.items()
-        if layer not in stacks
+        if not isinstance(layer, StackNode)
     }
     uses = Counter(names.values())
     for layer, scope in scopes.items():
@@ -176,12 +196,12 @@ def _label_layers(model: Saved, stacks: set[Saved], families: set[str]) -> None:
         layer.label = label._replace(chosen=is_certain, aliases=frozenset(aliases))
 
 
-def _has_own_variables(layer: Saved) -> bool:
-    return any(child.is_tensor for child in layer.children.values())
+def _has_own_variables(layer: Node) -> bool:
+    return bool(_stored_among(layer.children.values()))
 
 
-def _scope(layer: Saved) -> list[str]:
-    tensors = cast(list[Saved], required_tensors(layer))
+def _scope(layer: Node) -> list[str]:
+    tensors = _stored_among(required_tensors(layer))
     return _common([tensor.full_name.split("/")[:-1] for tensor in tensors])
 
 

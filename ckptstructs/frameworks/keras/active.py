@@ -1,11 +1,30 @@
 """The Keras that `tf.keras` resolves to, which is the one our containers belong to."""
 
+import functools
 import importlib
+import os
+import sys
 from typing import Any
 
-import tensorflow as tf
+from ckptstructs.frameworks import uses_tensorflow
 
-keras: Any = importlib.import_module(tf.keras.layers.Layer.__module__.split(".")[0])
 
-GENERATION = 3 if hasattr(keras, "ops") else 2
-BACKEND: str = keras.backend.backend()
+@functools.cache
+def module() -> Any:
+    """Imports that Keras, and TensorFlow only if Keras itself does."""
+    if uses_tensorflow() and hasattr(tf := sys.modules["tensorflow"], "keras"):
+        name = tf.keras.layers.Layer.__module__.partition(".")[0]
+    else:
+        is_legacy = os.environ.get("TF_USE_LEGACY_KERAS") in ("true", "True", "1")
+        name = "tf_keras" if is_legacy else "keras"
+    return importlib.import_module(name)
+
+
+@functools.cache
+def generation() -> int:
+    return 3 if hasattr(module(), "ops") else 2
+
+
+@functools.cache
+def backend() -> str:
+    return str(module().backend.backend())

@@ -3,12 +3,12 @@
 import json
 from typing import Any
 
-import tensorflow as tf
+from ckptstructs.frameworks.keras import active
 
-from ckptstructs.frameworks.keras.active import GENERATION, keras
+keras = active.module()
 
 
-class Callback(keras.callbacks.Callback):  # type: ignore[misc]
+class Callback(keras.callbacks.Callback):  # type: ignore[misc, name-defined]
     def __init__(self) -> None:
         super().__init__()
         # Otherwise Keras 2 waits for the device after every batch, to convert the logs.
@@ -28,7 +28,7 @@ class _Keras2State:
 
 def start_at_epoch(model: Any, epoch: int | None) -> None:
     """Overrides `initial_epoch` for every `fit`, until this is called with None."""
-    if GENERATION == 3:
+    if active.generation() == 3:
         model._initial_epoch = epoch
     else:
         model._training_state = None if epoch is None else _Keras2State(epoch)
@@ -53,20 +53,11 @@ def trace(model: Any, config: Any) -> bool:
     and cannot be tried out on a model that is built already.
     """
     shapes = (config or {}).get("input_shape")
+    # On the other backends, `fit` has built the model before any callback runs.
+    if shapes is None or active.backend() != "tensorflow":
+        return False
+    from ckptstructs.frameworks.tensorflow.tracing import can_trace
+
     # The config has the inputs' shapes, but not their type.
-    for dtype in () if shapes is None else (keras.backend.floatx(), "int32", "string"):
-        try:
-            step = tf.function(lambda inputs: model(inputs, training=True))
-            step.get_concrete_function(_specs(shapes, dtype))
-        except Exception:  # The user's `call` can raise anything.
-            continue
-        return True
-    return False
-
-
-def _specs(shapes: Any, dtype: str) -> Any:
-    if isinstance(shapes, dict):
-        return {key: _specs(inner, dtype) for key, inner in shapes.items()}
-    if any(isinstance(inner, list | dict) for inner in shapes):
-        return tuple(_specs(inner, dtype) for inner in shapes)
-    return tf.TensorSpec(shapes, dtype)
+    dtypes = (keras.backend.floatx(), "int32", "string")
+    return any(can_trace(model, shapes, dtype) for dtype in dtypes)

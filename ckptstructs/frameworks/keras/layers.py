@@ -6,9 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from ckptstructs.frameworks import anatomy
-from ckptstructs.frameworks.keras.active import keras
+from ckptstructs.frameworks.keras import active
+from ckptstructs.frameworks.keras.bins import BinBoundaries
 from ckptstructs.frameworks.kinds import KERAS_PACKAGES, generation_of
-from ckptstructs.frameworks.tensorflow import states
+from ckptstructs.graph.keras_names import LOOKUP_SCRATCH
 
 # A Sequential or Functional model's own indexes of its layers.
 _STACK_INDEXES = frozenset(
@@ -20,10 +21,6 @@ _STACK_INDEXES = frozenset(
         "_nodes",
         "_nodes_by_depth",
     }
-)
-# Scratch state of `adapt`, or a view of the vocabulary.
-LOOKUP_SCRATCH = frozenset(
-    {"token_counts", "token_document_counts", "num_documents", "idf_weights"}
 )
 
 
@@ -60,13 +57,13 @@ def is_stock(layer: Any) -> bool:
 
 @functools.cache
 def built_in_names() -> tuple[str, ...]:
-    return (*dir(keras.layers), "Sequential", "Functional", "Model")
+    return tuple(dir(active.module().layers))
 
 
-def stacked_layers(layer: Any) -> list[Any] | None:
-    """The layers of a Sequential or Functional model, and otherwise None."""
+def is_stack(layer: Any) -> bool:
+    """Whether it is a Sequential or Functional model."""
     classes = keras_classes(type(layer))
-    return layer.layers if "Sequential" in classes or "Functional" in classes else None
+    return "Sequential" in classes or "Functional" in classes
 
 
 def has_weights(layer: Any) -> bool:
@@ -85,12 +82,14 @@ def named_parts(layer: Any) -> anatomy.Parts:
             for name, part in anatomy.parts(layer, _STACK_INDEXES)
             if not name.startswith(("layer-", "layer_with_weights-"))
         ]
-    if "IndexLookup" in classes:
+    if "IndexLookup" in classes:  # These layers run on TensorFlow on any backend.
+        from ckptstructs.frameworks.tensorflow.states import Vocabulary
+
         parts = anatomy.parts(layer, LOOKUP_SCRATCH | {"lookup_table"})
-        return [*parts, ("vocabulary", states.Vocabulary(layer))]
+        return [*parts, ("vocabulary", Vocabulary(layer))]
     if "Discretization" in classes and layer.num_bins is not None:
         parts = anatomy.parts(layer, frozenset({"summary"}))
-        return [*parts, ("bin_boundaries", states.BinBoundaries(layer))]
+        return [*parts, ("bin_boundaries", BinBoundaries(layer))]
     return anatomy.parts(layer)
 
 

@@ -5,39 +5,13 @@ import copy
 from collections.abc import Iterator
 from typing import Any
 
-import tensorflow as tf
-
 from ckptstructs.frameworks import anatomy, variables
 from ckptstructs.frameworks.keras.layers import keras_classes
 from ckptstructs.frameworks.kinds import Kind, generation_of, kind_of
+from ckptstructs.graph import keras_names
 
-# Other generations' names for what Keras 3 has, less its leading underscores.
-_NAMES = {
-    "iter": "iterations",
-    "m": "momentums",
-    "momentum": "momentums",
-    "v": "velocities",
-    "rms": "velocities",
-    "vhat": "velocity_hats",
-    "mg": "average_gradients",
-    "accumulator": "accumulators",
-}
-# Indexes into the state, or derived from it.
-BOOKKEEPING = frozenset(
-    {"_variables", "_trainable_variables", "_index_dict", "_current_learning_rate"}
-)
-# Variables in legacy optimizers, and plain numbers in the others.
-HYPERPARAMETERS = frozenset({"beta_1", "beta_2", "momentum", "rho", "decay"})
 # The name of the slots that `use_ema` keeps.
 AVERAGES = "model_variables_moving_average"
-
-
-def part_name(attribute: str) -> str:
-    return _NAMES["iter"] if attribute == "iter" else attribute.lstrip("_")
-
-
-def legacy_slot_name(name: str) -> str:
-    return _NAMES.get(name, name)
 
 
 def _inner(optimizer: Any) -> Any:
@@ -45,8 +19,12 @@ def _inner(optimizer: Any) -> Any:
     return getattr(optimizer, "inner_optimizer", optimizer)
 
 
+def _is_of_tensorflow_1(optimizer: Any) -> bool:
+    return generation_of(optimizer) is None
+
+
 def _is_legacy(optimizer: Any) -> bool:
-    return isinstance(optimizer, tf.compat.v1.train.Optimizer) or (
+    return _is_of_tensorflow_1(optimizer) or (
         "OptimizerV2" in keras_classes(type(optimizer))
     )
 
@@ -65,18 +43,26 @@ def is_built(optimizer: Any) -> bool:
     return bool(inner.built if generation_of(inner) == 3 else vars(inner).get("_built"))
 
 
-def hyperparameter(optimizer: Any, name: str) -> float | None:
-    value = getattr(_inner(optimizer), name, 0.0 if name == "decay" else None)
-    return float(value) if isinstance(value, int | float) else None
+def hyperparameters(optimizer: Any) -> dict[str, float]:
+    """Those that are plain numbers here. A legacy optimizer has them in variables."""
+    inner, found = _inner(optimizer), {}
+    for name in sorted(keras_names.HYPERPARAMETERS):
+        # A legacy optimizer would make its variables on being asked for one.
+        value = vars(inner).get("_hyper", vars(inner)).get(name)
+        value = 0.0 if value is None and name == "decay" else value
+        if isinstance(value, int | float):
+            found[name] = float(value)
+    return found
 
 
 def keeps_averages(optimizer: Any) -> bool:
     return bool(getattr(_inner(optimizer), "use_ema", False))
 
 
-def has_idle_momentum(optimizer: Any) -> bool:
+def _has_idle_momentum(optimizer: Any) -> bool:
     """Some versions of SGD keep slots even without momentum, and some do not."""
-    return algorithm(optimizer) == "SGD" and hyperparameter(optimizer, "momentum") == 0
+    is_sgd = algorithm(optimizer) == "SGD"
+    return is_sgd and hyperparameters(optimizer).get("momentum") == 0
 
 
 class Contents:
@@ -89,13 +75,15 @@ class Contents:
         inner = _inner(optimizer)
         if _is_legacy(inner):
             self.slots = list(_legacy_slots(inner, known))
-        for name, part in anatomy.parts(inner, BOOKKEEPING):
+        for name, part in anatomy.parts(inner, keras_names.OPTIMIZER_BOOKKEEPING):
             if slots := _slots_in(part, inner):
-                self.slots += [(part_name(name), *slot) for slot in slots]
+                self.slots += [
+                    (keras_names.optimizer_part(name), *slot) for slot in slots
+                ]
             else:
-                self.parts.append((part_name(name), part))
+                self.parts.append((keras_names.optimizer_part(name), part))
         self.variables = all_variables(optimizer)
-        if has_idle_momentum(optimizer):
+        if _has_idle_momentum(optimizer):
             idle = {id(slot) for name, _, slot in self.slots if name == "momentums"}
             self.variables = [v for v in self.variables if id(v) not in idle]
             self.slots = [slot for slot in self.slots if slot[0] != "momentums"]
@@ -116,7 +104,7 @@ def _legacy_slots(optimizer: Any, known: dict[Any, Any]) -> Iterator[Any]:
         for identity, variable in known.items():
             with contextlib.suppress(KeyError):
                 if (slot := optimizer.get_slot(variable, name)) is not None:
-                    yield legacy_slot_name(name), identity, slot
+                    yield keras_names.legacy_slot(name), identity, slot
 
 
 def _slots_in(part: Any, optimizer: Any) -> list[tuple[Any, Any]]:
@@ -142,7 +130,7 @@ def build(optimizer: Any, trained: list[Any]) -> None:
     first = variables.storage(trained[0])
     strategy = getattr(first, "_distribute_strategy", None)
     with strategy.scope() if strategy else contextlib.nullcontext():
-        if isinstance(optimizer, tf.compat.v1.train.Optimizer):
+        if _is_of_tensorflow_1(optimizer):
             optimizer._create_slots(trained)
         elif generation_of(optimizer) == 3:
             optimizer.build(trained)
@@ -175,3 +163,8 @@ def trial_copy(optimizer: Any, copies: dict[int, Any] | None = None) -> Any:
             "variables": (tracker.config["variables"][0], trial._variables)
         }
     return trial
+
+
+def initialize(optimizer: Any, session: Any) -> None:
+    """Gives the variables that `build` has made in a graph their first values."""
+    session.run([variables.storage(v).initializer for v in all_variables(optimizer)])

@@ -4,12 +4,9 @@ import importlib
 from collections.abc import Iterator
 from typing import Any
 
-import tensorflow as tf
-
 from ckptstructs.frameworks import anatomy, variables
 from ckptstructs.frameworks.keras import layers
-from ckptstructs.frameworks.kinds import LAYERS, Kind, generation_of, kind_of
-from ckptstructs.frameworks.tensorflow import trackables
+from ckptstructs.frameworks.kinds import LAYERS, Kind, generation_of, is_module, kind_of
 
 
 class Coverage:
@@ -78,6 +75,8 @@ def _layers_in(value: Any, depth: int) -> Iterator[Any]:
 
 
 def _tracked_by_tensorflow(host: Any) -> list[Any]:
+    from ckptstructs.frameworks.tensorflow import trackables
+
     found, seen = [host], {id(host)}
     for value in found:
         for _, part in [*anatomy.parts(value), *enumerate(_own_variables(value))]:
@@ -88,4 +87,4 @@ def _tracked_by_tensorflow(host: Any) -> list[Any]:
 
 
 def is_host(value: Any) -> bool:
-    return kind_of(value) in LAYERS or isinstance(value, tf.Module)
+    return kind_of(value) in LAYERS or is_module(value)

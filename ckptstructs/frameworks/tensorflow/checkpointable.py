@@ -2,13 +2,13 @@
 
 from typing import Any
 
+from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
 from tensorflow.python.checkpoint import checkpoint
 from tensorflow.python.trackable import data_structures
 
 from ckptstructs.frameworks import anatomy
 from ckptstructs.frameworks.kinds import generation_of
 from ckptstructs.frameworks.tensorflow import views
-from ckptstructs.frameworks.tensorflow.protos import TrackableObjectGraph
 from ckptstructs.frameworks.tensorflow.trackables import AutoTrackable
 
 CheckpointableObjectGraph: Any = TrackableObjectGraph

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.framework.ops import EagerTensor
+
+from ckptstructs.frameworks.tensorflow.ops import EagerTensor
 
 
 class Constants:

@@ -6,22 +6,15 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-import tensorflow as tf
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import context, core, execute
+from tensorflow.python.framework import ops
+
+EagerTensor: Any = ops.EagerTensor
+eagerly = context.eager_mode
 
 # One op's cost per variable grows with their number.
 _READS_PER_OP = 128
-
-
-def restore(prefix: str, keys: Sequence[str], dtypes: Sequence[Any]) -> list[Any]:
-    inputs = [tf.constant(prefix), tf.constant(keys), tf.constant([""] * len(keys))]
-    types = [dtype._type_enum for dtype in dtypes]
-    return list(
-        execute.execute(
-            b"RestoreV2", len(keys), inputs, ("dtypes", types), context.context()
-        )
-    )
 
 
 def read_variables(raws: Sequence[Any]) -> list[Any]:

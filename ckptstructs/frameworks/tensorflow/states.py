@@ -1,59 +1,20 @@
-"""State that is not a variable: tables, and what preprocessing layers have learned."""
+"""State in TensorFlow's tables: mutable ones, and the vocabularies of lookup layers."""
 
-import abc
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from ckptstructs.frameworks.backend import Arrays, State
 from ckptstructs.frameworks.tensorflow import trackables
-from ckptstructs.frameworks.variables import as_array
-
-# Arrays by the suffix that their key has in a checkpoint.
-Arrays = dict[str, Any]
-
-
-class State(abc.ABC):
-    """Saved as a few arrays whose lengths may differ from run to run."""
-
-    # The attribute name that TensorFlow's own checkpoints give this state.
-    attribute = "VARIABLE_VALUE"
-
-    def __init__(self, owner: Any) -> None:
-        self.owner = owner
-
-    @abc.abstractmethod
-    def read(self, session: Any) -> Arrays: ...
-
-    @abc.abstractmethod
-    def write(self, arrays: Arrays, session: Any) -> None: ...
-
-    def objection(self, arrays: Arrays, session: Any) -> str | None:
-        """Why `arrays` cannot be written here, if they cannot."""
-        own = self.read(session)
-        if _layout(arrays) != _layout(own):
-            return f"holds {_layout(arrays)} in the file, {_layout(own)} here"
-        return None
-
-
-def _layout(arrays: Arrays) -> str:
-    return ", ".join(
-        f"{tf.as_dtype(array.dtype).name} rows of shape {array.shape[1:]}"
-        for _, array in sorted(arrays.items())
-    )
-
-
-def _evaluate(tensors: Any, session: Any) -> Any:
-    if session is None:
-        return tf.nest.map_structure(as_array, tensors)
-    return session.run(tensors)
+from ckptstructs.frameworks.tensorflow.sessions import evaluate
 
 
 class Table(State):
     attribute = "table"
 
     def read(self, session: Any) -> Arrays:
-        return dict(_evaluate(trackables.table_tensors(self.owner), session))
+        return dict(evaluate(trackables.table_tensors(self.owner), session))
 
     def write(self, arrays: Arrays, session: Any) -> None:
         if session is None:
@@ -70,20 +31,20 @@ class Table(State):
 class Vocabulary(State):
     """A lookup layer's tokens, which sit in a table that TensorFlow never saves."""
 
-    def is_set(self) -> bool:
+    def is_config_in_old_files(self) -> bool:
         return bool(self.owner._has_input_vocabulary or self.owner._frozen_vocab_size)
 
     def read(self, session: Any) -> Arrays:
         layer = self.owner
         tokens = np.empty(0, tf.as_dtype(layer.vocabulary_dtype).as_numpy_dtype)
-        if _evaluate(layer.lookup_table.size(), session):
-            keys, values = _evaluate(layer.lookup_table.export(), session)
+        if evaluate(layer.lookup_table.size(), session):
+            keys, values = evaluate(layer.lookup_table.export(), session)
             indices, tokens = (keys, values) if layer.invert else (values, keys)
             tokens = tokens[np.argsort(indices)]
         if layer.output_mode != "tf_idf":
             return {"": tokens}
         weights = getattr(layer, "idf_weights_const", None)
-        weights = [] if weights is None else _evaluate(weights, session)
+        weights = [] if weights is None else evaluate(weights, session)
         return {"": tokens, "-idf_weights": np.asarray(weights, "float32")}
 
     def objection(self, arrays: Arrays, session: Any) -> str | None:
@@ -122,32 +83,3 @@ class Vocabulary(State):
             weights = tf.constant(arrays["-idf_weights"])
             layer.idf_weights = tf.Variable(weights, trainable=False, shape=[None])
             layer.idf_weights_const = weights
-
-
-class BinBoundaries(State):
-    """What a Discretization layer has learned."""
-
-    def read(self, session: Any) -> Arrays:
-        boundaries = self.owner.bin_boundaries
-        return {"": np.array([] if boundaries is None else list(boundaries), "float64")}
-
-    def objection(self, arrays: Arrays, session: Any) -> str | None:
-        if not self._is_summary(arrays) and len(arrays[""]) >= self.owner.num_bins:
-            return f"has {len(arrays['']) + 1} bins in the file, {self.owner.num_bins} here"
-        return None
-
-    @staticmethod
-    def _is_summary(arrays: Arrays) -> bool:
-        """Keras 2's own checkpoints hold the quantiles that the boundaries come from."""
-        return bool(arrays[""].ndim == 2)
-
-    def write(self, arrays: Arrays, session: Any) -> None:
-        layer = self.owner
-        if not self._is_summary(arrays):
-            layer.bin_boundaries = arrays[""].tolist() or None
-            return
-        if isinstance(layer.summary, tf.Variable):
-            layer.summary.assign(arrays[""])
-        else:
-            layer.summary = arrays[""]
-        layer.finalize_state()

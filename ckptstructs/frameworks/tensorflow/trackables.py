@@ -1,7 +1,6 @@
 """TensorFlow's object tracking and tracing, none of which has a public API."""
 
-import inspect
-from typing import Any, TypeVar
+from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.eager import record
@@ -9,22 +8,11 @@ from tensorflow.python.eager import record
 Trackable: Any = tf.__internal__.tracking.Trackable
 AutoTrackable: Any = tf.__internal__.tracking.AutoTrackable
 
-_Class = TypeVar("_Class", bound=type)
-
 
 def dependencies(trackable: Any, *, plain: bool) -> dict[str, Any]:
     """What `tf.train.Checkpoint` would follow, or with `plain` just what is tracked."""
     cls = Trackable if plain else type(trackable)
     return dict(cls._trackable_children(trackable))
-
-
-def edge_name(key: str) -> str:
-    """`key`, unless TensorFlow would mistake its end for the end of a whole path."""
-    return key + "_" if key.rstrip("_").endswith(".ATTRIBUTES") else key
-
-
-def key_of_edge(name: str) -> str:
-    return name.removesuffix("_") if name.rstrip("_").endswith(".ATTRIBUTES") else name
 
 
 def forget_dependencies(trackable: Any) -> None:
@@ -73,11 +61,3 @@ def in_function_or_tape() -> bool:
         graph = graph.outer_graph
     # Keras infers shapes in throwaway graphs, which have no signature.
     return graph.structured_input_signature is not None
-
-
-def untraced(cls: _Class) -> _Class:
-    """Keeps AutoGraph out of a class's methods, with no wrapper to pay for per call."""
-    for method in vars(cls).values():
-        if inspect.isfunction(method):
-            vars(method)["autograph_info__"] = None
-    return cls

@@ -5,28 +5,27 @@ from typing import Any
 
 import tensorflow as tf
 
-from ckptstructs.frameworks import variables
+from ckptstructs.frameworks.variables import storage
+from ckptstructs.frameworks.workers import Workers
 
 
-class Workers:
-    """The processes that share some variables. Usually there is just this one."""
+def of_strategy(shared: Iterable[Any]) -> Workers:
+    owners = (getattr(storage(v), "_distribute_strategy", None) for v in shared)
+    strategy = next(filter(None, owners), tf.distribute.get_strategy())
+    extended = strategy.extended
+    if extended._in_multi_worker_mode() and getattr(extended, "_num_workers", 1) > 1:
+        return _OfStrategy(strategy)
+    return Workers()
 
-    def __init__(self, shared: Iterable[Any]) -> None:
-        owners = (
-            getattr(variables.storage(v), "_distribute_strategy", None) for v in shared
-        )
-        self._strategy = next(filter(None, owners), tf.distribute.get_strategy())
-        extended = self._strategy.extended
-        self.are_several = bool(
-            extended._in_multi_worker_mode()
-            and getattr(extended, "_num_workers", 1) > 1
-        )
-        self.is_chief = not self.are_several or bool(extended.should_checkpoint)
+
+class _OfStrategy(Workers):
+    are_several = True
+
+    def __init__(self, strategy: Any) -> None:
+        self._strategy = strategy
+        self.is_chief = bool(strategy.extended.should_checkpoint)
 
     def agree(self, number: int, *, failed: bool) -> tuple[int, bool]:
-        """Waits for every worker. Returns the chief's number, and whether any failed."""
-        if not self.are_several:
-            return number, failed
         own = [number * self.is_chief, int(self.is_chief), int(failed)]
         votes = self._strategy.experimental_distribute_values_from_function(
             lambda _: tf.constant(own, tf.int64)

@@ -9,13 +9,15 @@ from keras.src.saving.serialization_lib import ObjectSharingScope
 
 from ckptstructs.containers.layer.keras3 import backends, model_metrics, proxies
 from ckptstructs.frameworks import variables
-from ckptstructs.frameworks.keras.active import BACKEND
+from ckptstructs.frameworks.keras import active
 from ckptstructs.frameworks.kinds import LAYERS, Kind, kind_of
 
-if TYPE_CHECKING or BACKEND == "tensorflow":
-    _Backend = backends.OnTensorFlow
+if TYPE_CHECKING or active.backend() == "tensorflow":
+    from ckptstructs.containers.layer.keras3.on_tensorflow import (
+        OnTensorFlow as _Backend,
+    )
 else:
-    _Backend = backends.OnTorch if BACKEND == "torch" else backends.Stateless
+    _Backend = backends.OnTorch if active.backend() == "torch" else backends.Stateless
 
 _LIST_FOR = {
     Kind.LAYER: "_layers",

@@ -4,8 +4,9 @@ import weakref
 from typing import Any
 
 import keras
-import tensorflow as tf
 from keras.src.backend.common.dtypes import ALLOWED_DTYPES
+
+from ckptstructs.frameworks.kinds import is_raw_variable
 
 
 class Proxy(keras.Variable):  # type: ignore[misc]
@@ -39,7 +40,7 @@ _PROXIES: weakref.WeakValueDictionary[int, Proxy] = weakref.WeakValueDictionary(
 
 def for_keras(variable: Any, path: str = "") -> Any:
     """`variable` as Keras must see it, or None if Keras cannot describe it."""
-    if not isinstance(variable, tf.Variable):
+    if not is_raw_variable(variable):
         return variable
     proxy = _PROXIES.get(id(variable))
     if proxy is None and can_describe(variable):

@@ -1,0 +1,25 @@
+"""The names in a checkpoint's object graph, and the keys that are made from them."""
+
+FORMAT_VERSION = 1
+GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
+# JSON with what TensorFlow's graph has no field for. Stock readers pass it over.
+NOTES_KEY = "_CKPTSTRUCTS_NOTES"
+# The attribute that holds a variable's value.
+VALUE = "VARIABLE_VALUE"
+# Slots hang from this child of an optimizer. On the optimizer itself, they would make
+# Keras 2's `load_weights` take it for a legacy one, and raise.
+SLOTS_EDGE = "slots"
+
+
+def edge_name(key: str) -> str:
+    """`key`, unless TensorFlow would mistake its end for the end of a whole path."""
+    return key + "_" if key.rstrip("_").endswith(".ATTRIBUTES") else key
+
+
+def key_of_edge(name: str) -> str:
+    return name.removesuffix("_") if name.rstrip("_").endswith(".ATTRIBUTES") else name
+
+
+def escape(edge: str) -> str:
+    """As TensorFlow escapes an edge in a key."""
+    return edge.replace(".", "..").replace("/", ".S")

@@ -1,0 +1,56 @@
+"""Reads runs of bytes from one data file, and checksums them while they are in the cache."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from ckptstructs.formats.bundle.wire import crc, masked
+from ckptstructs.storage.store import ReadableFile
+
+# Small enough to stay in a core's own cache between the read and the checksum.
+_CHUNK_BYTES = 512 << 10
+
+
+class Span(NamedTuple):
+    """`size` bytes at `offset`, to read into `target`, or only to check if that is None."""
+
+    offset: int
+    size: int
+    target: memoryview | None
+
+
+def checksums(file: ReadableFile, spans: Sequence[Span]) -> list[int | None]:
+    """Reads the spans. Gives the masked checksum of each, or None if the file ends in it."""
+    running = [0] * len(spans)
+    cut_short = set()
+    for offset, owners, buffers in _reads(spans):
+        if not file.read_into(buffers, offset):
+            cut_short.update(owners)
+        for owner, buffer in zip(owners, buffers, strict=True):
+            running[owner] = crc(buffer, running[owner])
+    return [None if n in cut_short else masked(sum) for n, sum in enumerate(running)]
+
+
+def _reads(spans: Sequence[Span]) -> Iterator[tuple[int, list[int], list[memoryview]]]:
+    """Cuts large spans into chunks, and joins small ones that follow each other.
+
+    Yields the offset of each read, its buffers, and the span that each is part of.
+    """
+    unkept = sum(span.size for span in spans if span.target is None)
+    scratch = memoryview(bytearray(_CHUNK_BYTES if unkept else 0))
+    start = filled = 0
+    owners: list[int] = []
+    buffers: list[memoryview] = []
+    for owner, (offset, size, target) in enumerate(spans):
+        for at in range(0, size, _CHUNK_BYTES):
+            length = min(size - at, _CHUNK_BYTES)
+            if offset + at != start + filled or filled + length > _CHUNK_BYTES:
+                yield start, owners, buffers
+                start, filled, owners, buffers = offset + at, 0, [], []
+            owners.append(owner)
+            buffers.append(
+                scratch[filled : filled + length]
+                if target is None
+                else target[at : at + length]
+            )
+            filled += length
+    yield start, owners, buffers

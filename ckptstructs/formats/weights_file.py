@@ -1,0 +1,68 @@
+"""An open file of weights, as loading and the command see it, whatever its format."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from ckptstructs.errors import CorruptCheckpointError
+from ckptstructs.graph.dtypes import Array, Spec
+from ckptstructs.graph.nodes import Node
+
+
+class FileGraph(NamedTuple):
+    """What a file holds.
+
+    Attributes:
+        generation: The Keras that ckptstructs wrote it on. None for other writers.
+        is_name_based: Whether it is only the tree of the tensors' names.
+    """
+
+    root: Node
+    generation: int | None = None
+    is_name_based: bool = False
+
+
+class WeightsFile(abc.ABC):
+    """One version of a file, which stays readable if the file is replaced.
+
+    Every read is checked. Only bytes that are wrong or missing raise
+    `CorruptCheckpointError`: any other failure stays what it is.
+
+    Attributes:
+        name: The file's path, for messages.
+        tensors: Each tensor's type and shape, by its key in the file.
+    """
+
+    name: str
+    tensors: Mapping[str, Spec]
+
+    @abc.abstractmethod
+    def graph(self, layer_classes: Collection[str] = ()) -> FileGraph:
+        """`layer_classes` names further classes that made-up names may come from."""
+
+    @abc.abstractmethod
+    def check_sizes(self, keys: Sequence[str]) -> None:
+        """Raises unless the file is large enough for these tensors. Reads nothing."""
+
+    @abc.abstractmethod
+    def check(self, keys: Sequence[str]) -> None:
+        """Reads tensors against their checksums, and keeps none of them."""
+
+    @abc.abstractmethod
+    def read_into(self, keys: Sequence[str], arrays: Sequence[Array]) -> None:
+        """Fills contiguous arrays, each of its tensor's own type and shape."""
+
+    @abc.abstractmethod
+    def read_text(self, key: str) -> bytes:
+        """Reads a tensor of one string."""
+
+    def read(self, key: str) -> Array:
+        self.check_sizes([key])
+        array = self.tensors[key].empty()
+        self.read_into([key], [array])
+        return array
+
+    def damaged(self, what: str) -> CorruptCheckpointError:
+        return CorruptCheckpointError(f"{self.name} is damaged: {what}.")

@@ -1,0 +1,82 @@
+"""Live state as saving and loading see it: what each kind must offer.
+
+A `Backend` serves variables, whose shapes are known and which come in thousands. A
+`State` is one object's few arrays, whose lengths only its values can tell.
+"""
+
+import abc
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from ckptstructs.formats.bundle.keys import VALUE
+from ckptstructs.graph import dtypes
+from ckptstructs.graph.dtypes import Array, Spec
+
+Action = Callable[[], None]
+# Arrays by the suffix that their key has in a checkpoint.
+Arrays = dict[str, Array]
+
+
+class Incoming(NamedTuple):
+    """Contiguous memory to read new values into, and what then makes them count."""
+
+    arrays: list[Array]
+    assign: Action
+
+
+class Backend(abc.ABC):
+    """Moves the values of one kind of variable out and in, many at a time."""
+
+    @abc.abstractmethod
+    def read(self, variables: Sequence[Any]) -> list[Array]:
+        """The values. They may be views, which last until a variable next changes."""
+
+    @abc.abstractmethod
+    def receive(self, variables: Sequence[Any], specs: Sequence[Spec]) -> Incoming:
+        """The arrays may be the variables' own memory. Devices and sharding stay."""
+
+    @abc.abstractmethod
+    def keep(self, variables: Sequence[Any]) -> Action:
+        """Returns what puts the present values back. It keeps none on an accelerator."""
+
+    def runs_own_code(self, variable: Any) -> bool:
+        """Whether assigning runs a user's code, which may raise."""
+        return False
+
+    def is_read_jointly(self, variable: Any) -> bool:
+        """Whether all workers must read it together, though only one of them writes."""
+        return False
+
+
+class State(abc.ABC):
+    """State that is not a variable: a table, or what a preprocessing layer has learned."""
+
+    # The attribute name that TensorFlow's own checkpoints give this state.
+    attribute = VALUE
+
+    def __init__(self, owner: Any) -> None:
+        self.owner = owner
+
+    @abc.abstractmethod
+    def read(self, session: Any) -> Arrays: ...
+
+    @abc.abstractmethod
+    def write(self, arrays: Arrays, session: Any) -> None: ...
+
+    def objection(self, arrays: Arrays, session: Any) -> str | None:
+        """Why `arrays` cannot be written here, if they cannot."""
+        own = self.read(session)
+        if _layout(arrays) != _layout(own):
+            return f"holds {_layout(arrays)} in the file, {_layout(own)} here"
+        return None
+
+    def is_config_in_old_files(self) -> bool:
+        """Whether TensorFlow's own savers leave it out, as the layer's config has it."""
+        return False
+
+
+def _layout(arrays: Arrays) -> str:
+    return ", ".join(
+        f"{dtypes.of_array(array).name} rows of shape {array.shape[1:]}"
+        for _, array in sorted(arrays.items())
+    )

@@ -1,0 +1,125 @@
+"""Keras variables on JAX. Arrays never change, so a load replaces them."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from ckptstructs.frameworks.backend import Action, Backend, Incoming
+from ckptstructs.frameworks.variables import dtype_of, has_own_assign
+from ckptstructs.graph.dtypes import Array, Spec
+
+# On a CPU, JAX takes over memory that is aligned to this, and copies any other.
+_ALIGNMENT = 64
+_BYTES_WORTH_ALIGNING = 64 << 10
+
+
+class _Place(NamedTuple):
+    sharding: Any
+    # An array that is not committed follows the others in a computation to their device.
+    is_committed: bool
+
+
+class _Jax(Backend):
+    def read(self, variables: Sequence[Any]) -> list[Array]:
+        values = [variable._value for variable in variables]
+        # JAX keeps a host copy for as long as its array lives, so ask a short-lived twin.
+        twins = {n: _twin(v) for n, v in enumerate(values) if not _is_in_host_memory(v)}
+        for twin in twins.values():
+            twin.copy_to_host_async()
+        return [np.asarray(twins.get(n, value)) for n, value in enumerate(values)]
+
+    def receive(self, variables: Sequence[Any], specs: Sequence[Spec]) -> Incoming:
+        arrays = list(map(_aligned, specs))
+
+        def assign() -> None:
+            places = [_place_of(variable._value) for variable in variables]
+            for variable, value in zip(variables, _put(arrays, places), strict=True):
+                if has_own_assign(variable):
+                    variable.assign(value)
+                else:
+                    variable._value = (
+                        value  # `assign` would undo a sharding set by hand.
+                    )
+
+        return Incoming(arrays, assign)
+
+    def keep(self, variables: Sequence[Any]) -> Action:
+        on_host = [(v, v._value) for v in variables if _is_on_cpus(v._value)]
+        others = [v for v in variables if not _is_on_cpus(v._value)]
+        arrays, places = self.read(others), [_place_of(v._value) for v in others]
+
+        def restore() -> None:
+            for variable, value in on_host:
+                variable._value = value
+            for variable, array, place in zip(others, arrays, places, strict=True):
+                [variable._value] = _put([array], [place])
+
+        return restore
+
+    def runs_own_code(self, variable: Any) -> bool:
+        return has_own_assign(variable)
+
+
+_JAX = _Jax()
+
+
+def backend_for(variable: Any) -> Backend | None:
+    value = variable._value
+    is_usual = isinstance(value, jax.Array) and value.dtype == dtype_of(variable).numpy
+    return _JAX if is_usual else None
+
+
+def _is_on_cpus(value: Any) -> bool:
+    return all(device.platform == "cpu" for device in value.sharding.device_set)
+
+
+def _is_in_host_memory(value: Any) -> bool:
+    """Whether NumPy can see all of it without a copy."""
+    return bool(value.sharding.is_fully_replicated) and _is_on_cpus(value)
+
+
+def _twin(value: Any) -> Any:
+    shards = [shard.data for shard in value.addressable_shards]
+    return jax.make_array_from_single_device_arrays(value.shape, value.sharding, shards)
+
+
+def _place_of(value: Any) -> _Place:
+    return _Place(value.sharding, value._committed)
+
+
+def _aligned(spec: Spec) -> Array:
+    if (size := spec.size) < _BYTES_WORTH_ALIGNING:
+        return spec.empty()
+    memory = np.empty(size + _ALIGNMENT, "u1")
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + size].view(spec.dtype.numpy).reshape(spec.shape)
+
+
+def _put(arrays: Sequence[Array], places: Sequence[_Place]) -> list[Any]:
+    """JAX may keep the memory of `arrays`, so it must never be used again."""
+    groups: dict[_Place, list[int]] = {}
+    for index, place in enumerate(places):
+        groups.setdefault(place, []).append(index)
+    values: dict[int, Any] = {}
+    for place, group in groups.items():
+        values.update(
+            zip(group, _put_at([arrays[n] for n in group], place), strict=True)
+        )
+    # Waiting bounds the memory in flight, and raises a failed transfer here.
+    return [values[index].block_until_ready() for index in range(len(arrays))]
+
+
+def _put_at(arrays: list[Array], place: _Place) -> Any:
+    sharding, is_committed = place
+    if len(sharding.device_set) > 1:
+        # `device_put` would compare the values with those of every other process.
+        return [
+            jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+            for array in arrays
+        ]
+    if is_committed:
+        return jax.device_put(arrays, sharding)
+    with jax.default_device(*sharding.device_set):
+        return jax.device_put(arrays)

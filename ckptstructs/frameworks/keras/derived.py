@@ -1,0 +1,63 @@
+"""What layers and traced functions have computed from the state that a load replaces."""
+
+import contextlib
+from collections.abc import Collection
+
+from ckptstructs.frameworks import uses_tensorflow
+from ckptstructs.frameworks.keras import layers
+from ckptstructs.frameworks.kinds import Kind
+from ckptstructs.frameworks.walk import Walk
+from ckptstructs.graph.nodes import Node, VariableNode
+from ckptstructs.graph.traversal import reach
+
+
+class DerivedState:
+    """Make it before the load changes anything."""
+
+    def __init__(
+        self, live: Walk, active: list[Node], loaded: Collection[Node]
+    ) -> None:
+        self._live = live
+        in_play = set(active)
+        self._deriving = [
+            node
+            for node in live.of_kind(Kind.LAYER)
+            if layers.derives_state(live.objects[node])
+            and node in in_play
+            and any(
+                type(c) is VariableNode and c in loaded for c in node.children.values()
+            )
+        ]
+        owners = [node.parent for node in live.states if node in loaded]
+        self._changes = bool(self._deriving or owners)
+        self._constants = {}
+        if self._changes and uses_tensorflow():
+            from ckptstructs.frameworks.tensorflow.constants import Constants
+
+            self._constants = {
+                node: Constants(live.objects[node])
+                for node in (*self._deriving, *owners)
+                if node and live.kind(node) is Kind.LAYER
+            }
+
+    def inputs(self) -> set[Node]:
+        """All that `recompute` may read."""
+        return {inner for node in self._deriving for inner in reach(node)}
+
+    def recompute(self) -> None:
+        for node in self._deriving:
+            self._live.objects[node].finalize_state()
+
+    def recompute_quietly(self) -> None:
+        """For an undo. This may be what failed, and the first error is the one to report."""
+        for node in self._deriving:
+            with contextlib.suppress(Exception):
+                self._live.objects[node].finalize_state()
+
+    def refresh_traces(self) -> list[str]:
+        """Retraces the models. Returns the layers whose old state is traced elsewhere."""
+        for model in self._live.models() if self._changes else ():
+            layers.retrace(model)
+        return [
+            n.shown for n, held in self._constants.items() if held.are_still_in_use()
+        ]

@@ -1,0 +1,243 @@
+"""Sorts every tensor of a match into loaded, missing, unused, mismatched or ignored."""
+
+from collections.abc import Sequence
+
+from ckptstructs.errors import LoadReport
+from ckptstructs.graph import keras_names, lookup
+from ckptstructs.graph.nodes import (
+    LayerNode,
+    Node,
+    OptimizerNode,
+    StackNode,
+    StoredNode,
+    TensorNode,
+    VariableNode,
+)
+from ckptstructs.graph.traversal import holds_required_state, reach, tensors_among
+from ckptstructs.matching.match import Match
+
+_SAME_STATE = {"AdamW": "Adam"}
+
+
+class Plan:
+    """What a load would do, as far as the file's index can tell.
+
+    Attributes:
+        active: The live nodes that are not skipped.
+        saved_nodes: All those of the file.
+        loads: The saved nodes to load into each live one; several, if it is shared.
+        mismatched: What is wrong with each node that cannot be loaded.
+        unbuilt: The layers that must be built before their weights can be loaded.
+        expected: Saved tensors that are ignored, and the number that each should equal.
+    """
+
+    def __init__(self, match: Match, *, is_old_file: bool) -> None:
+        """An old file is one that ckptstructs did not write."""
+        self.match, self._is_old_file = match, is_old_file
+        self.mismatched: dict[Node, str] = {}
+        self.expected: dict[StoredNode, float] = {}
+        self.loads: dict[TensorNode, list[StoredNode]] = {}
+        self._idle: set[Node] = set()
+        skipped = match.skipped
+        self._live_nodes, self.saved_nodes = reach(match.live), reach(match.saved)
+        self.active = reach(match.live, skipped) if skipped else self._live_nodes
+        saved = reach(match.saved, skipped) if skipped else self.saved_nodes
+        in_play = {*self.active, *saved}
+
+        for ours, theirs in match.pairs:
+            if ours not in in_play or theirs not in in_play:
+                continue
+            if isinstance(ours, TensorNode) and isinstance(theirs, StoredNode):
+                self.loads.setdefault(ours, []).append(theirs)
+                problem = _tensor_problem(ours, theirs)
+            elif isinstance(ours, OptimizerNode):
+                problem = self._optimizer_problem(ours, theirs)
+            else:
+                problem = _layer_problem(ours, theirs)
+            if problem:
+                self.mismatched[ours] = problem
+
+        self._used = {*self.loads, *(n for nodes in self.loads.values() for n in nodes)}
+        self.missing = self._unmatched(self.active, skipped)
+        self.unused = self._unmatched(
+            saved, skipped | self._spare_optimizers() | self._idle
+        )
+        self.unbuilt = self._unbuilt() if self.unused else []
+        self.ambiguous = {
+            model: pairs
+            for model, pairs in match.ambiguous.items()
+            if any(ours in in_play for ours, _ in pairs) and model in match.partners
+        }
+
+    def fits(self, *, allow_missing: bool, allow_unused: bool) -> bool:
+        return self.loads_a_weight and not (
+            self.mismatched
+            or self.ambiguous
+            or self.unbuilt
+            or (self.missing and not allow_missing)
+            or (self.unused and not allow_unused)
+        )
+
+    @property
+    def loads_a_weight(self) -> bool:
+        """Any two compiled models share a step count, which alone is no match."""
+        compiled = [
+            child
+            for node in self.active
+            if "optimizer" in node.optional
+            and (child := node.children.get("optimizer"))
+        ]
+        reached = reach(self.match.live, compiled) if compiled else self.loads
+        return any(node in self.loads for node in reached)
+
+    def _unmatched(self, nodes: Sequence[Node], blocked: set[Node]) -> list[TensorNode]:
+        """An optional part that is on both sides must match in full."""
+        if self._used.issuperset(tensors_among(nodes)):
+            return []
+        root, partners = nodes[0], self.match.partners
+        reached = reach(root, blocked, lambda n, name: n.children[name] in partners)
+        return [node for node in tensors_among(reached) if node not in self._used]
+
+    def _spare_optimizers(self) -> set[Node]:
+        """The file's optimizers that the root does not ask for."""
+        spare: set[Node] = {
+            node
+            for node in self.saved_nodes
+            if isinstance(node, OptimizerNode) and node not in self.match.partners
+        }
+        if spare and any(
+            isinstance(child, OptimizerNode) and name not in node.optional
+            for node in self.active
+            for name, child in node.children.items()
+        ):
+            spare &= {
+                theirs.children.get("optimizer")
+                for ours, theirs in self.match.pairs
+                if isinstance(ours, LayerNode) and ours.is_model
+            }
+        return spare
+
+    def _unbuilt(self) -> list[LayerNode]:
+        owners = {self._paired_above(node) for node in self.unused}
+        return self._unbuilt_in_stacks(owners) + [
+            ours
+            for ours, theirs in self.match.pairs
+            if theirs in owners and isinstance(ours, LayerNode) and not ours.is_built
+            # A model that is only ever called through its parts never counts as built.
+            if not (ours.is_model and holds_required_state(ours))
+        ]
+
+    def _unbuilt_in_stacks(self, owners: set[Node]) -> list[LayerNode]:
+        """A stacked layer with no weights yet is not paired, and nor are its parts."""
+        partners, found = self.match.partners, []
+        for ours, theirs in self.match.pairs:
+            if not (isinstance(ours, StackNode) and isinstance(theirs, StackNode)):
+                continue
+            spare = [layer for layer in theirs.stack.values() if layer not in partners]
+            for layer in ours.stack.values() if theirs in owners else ():
+                inside = [] if layer in partners else reach(layer, self.match.skipped)
+                for inner in inside[1:]:
+                    if isinstance(inner, LayerNode) and not inner.is_built:
+                        path = inner.path.removeprefix(f"{layer.path}/")
+                        twins = filter(None, (lookup.find(n, path) for n in spare))
+                        if any(map(holds_required_state, twins)):
+                            found.append(inner)
+        return found
+
+    def _paired_above(self, node: Node) -> Node:
+        while node not in self.match.partners and node.parent:
+            node = node.parent
+        return node
+
+    def _optimizer_problem(self, ours: OptimizerNode, theirs: Node) -> str | None:
+        if not isinstance(theirs, OptimizerNode):
+            theirs = OptimizerNode(theirs.children)  # An old file may not show it.
+        here = ours.algorithm or ""
+        there = theirs.algorithm or here
+        for name in (there, here) if self._is_old_file and theirs.is_built else ():
+            if name not in keras_names.RESUMABLE:
+                return (
+                    f"cannot resume {name} from an old checkpoint, only "
+                    f"{', '.join(keras_names.RESUMABLE)}"
+                )
+        if _SAME_STATE.get(here, here) != _SAME_STATE.get(there, there):
+            return f"is {there} in the file, {here} here"
+        for name, value in ours.hyperparameters.items():
+            stored = theirs.children.get(name) if name in theirs.optional else None
+            if isinstance(stored, StoredNode) and name not in ours.children:
+                self.expected[stored] = value
+        has_idle_momentum = here == "SGD" and ours.hyperparameters.get("momentum") == 0
+        if has_idle_momentum and self._is_old_file:
+            # Keras 2 saved these slots with or without momentum.
+            slots = theirs.slots.items()
+            self._idle.update(slot for (name, _), slot in slots if name == "momentums")
+            self._idle.update(
+                theirs.children.get("momentums", Node()).children.values()
+            )
+        return None
+
+    def file_path(self, node: Node) -> str:
+        """A path for a saved node that does not name another node in the root."""
+        taken = lookup.find(self.match.live, node.path)
+        if (
+            taken is None
+            or node.parent is None
+            or taken in self.match.partners.get(node, ())
+        ):
+            return node.path
+        above = node.parent
+        tail = node.stack_edge or node.path.removeprefix(
+            f"{above.path}/" if above.parent else ""
+        )
+        return f"{self.file_path(above)}/{tail}" if above.parent else tail
+
+    def report(self, *, failed: bool) -> LoadReport:
+        counted = {*self._used, *self.missing, *self.unused}
+        ignored = [n.path for n in tensors_among(self._live_nodes) if n not in counted]
+        ignored += [
+            self.file_path(node)
+            for node in tensors_among(self.saved_nodes)
+            if node not in counted and node not in self.match.partners
+        ]
+        undecided = [ours for pairs in self.ambiguous.values() for ours, _ in pairs]
+        return LoadReport(
+            loaded=[] if failed else [node.path for node in self.loads],
+            missing=[node.path for node in self.missing],
+            unused=[self.file_path(node) for node in self.unused],
+            mismatched=[node.path for node in (*self.mismatched, *undecided)],
+            ignored=list(dict.fromkeys(ignored)),
+        )
+
+
+def _tensor_problem(ours: TensorNode, theirs: StoredNode) -> str | None:
+    if not isinstance(ours, VariableNode):
+        return None  # Only the values can tell.
+    if theirs.spec is None or len(theirs.keys) != 1:
+        return "is a variable here, and other state in the file"
+    there, shape = theirs.spec
+    if ours.shape != shape and not _can_take(ours.shape, shape):
+        return f"is {shape} in the file, {ours.shape} here"
+    here = ours.dtype
+    if here is not there and not (here.is_number and there.is_number):
+        return f"is {there.name} in the file, {here.name} here"
+    return None
+
+
+def _can_take(declared: tuple[int | None, ...] | None, shape: tuple[int, ...]) -> bool:
+    return declared is None or (
+        len(declared) == len(shape)
+        and all(own in (None, size) for own, size in zip(declared, shape, strict=True))
+    )
+
+
+def _layer_problem(ours: Node, theirs: Node) -> str | None:
+    kernel = theirs.children.get("recurrent_kernel")
+    if (
+        isinstance(kernel, StoredNode)
+        and kernel.shape
+        and "cell" in ours.children
+        and "cell" not in theirs.children
+    ):
+        name = "CuDNNLSTM" if kernel.shape[-1] == 4 * kernel.shape[0] else "CuDNNGRU"
+        return f"is a {name} in the file, whose weights have another layout"
+    return None

@@ -1,0 +1,81 @@
+"""The system calls that get bytes onto a disk, quickly and for good."""
+
+import ctypes
+import functools
+import os
+import sys
+from pathlib import Path
+
+from ckptstructs.storage import mounts
+
+_KEEP_SIZE = 1
+_START_WRITING = 2
+
+
+def flush(descriptor: int, folder: Path) -> None:
+    """Waits until an open file or folder would survive a power cut.
+
+    A mount that cannot promise that gets a warning, which names `folder`.
+    """
+    try:
+        if not _flush_drive_cache(descriptor):
+            os.fsync(descriptor)
+    except OSError as error:
+        if not mounts.is_unsupported(error):
+            raise
+        lack = "lacks fsync for folders or files, so a power cut may undo a save."
+        mounts.warn_once(folder, lack)
+
+
+def _flush_drive_cache(descriptor: int) -> bool:
+    """On macOS, fsync leaves the bytes in the drive's own cache."""
+    import fcntl  # Here, so that the containers can be imported on Windows.
+
+    if not hasattr(fcntl, "F_FULLFSYNC"):
+        return False
+    try:
+        fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+    except OSError as error:
+        if not mounts.is_unsupported(error):
+            raise
+        return False
+    return True
+
+
+def flush_path(path: Path, folder: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        flush(descriptor, folder)
+    finally:
+        os.close(descriptor)
+
+
+def make_folder(folder: Path, *, durable: bool) -> None:
+    new = [above for above in (folder, *folder.parents) if not above.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    for made in new if durable else ():
+        flush_path(made.parent, folder)
+
+
+# The two below only buy speed, so their failures are ignored: the write will tell.
+
+
+def reserve(descriptor: int, offset: int, size: int) -> None:
+    """Allocates blocks in one go, and not page by page.
+
+    Where a mount cannot do that, `os.posix_fallocate` would write to every block.
+    """
+    if sys.platform == "linux":
+        _libc().fallocate(descriptor, _KEEP_SIZE, *map(ctypes.c_long, (offset, size)))
+
+
+def start_flushing(descriptor: int, offset: int, size: int) -> None:
+    """Has the disk work while the next bytes are prepared."""
+    if sys.platform == "linux":
+        span = map(ctypes.c_int64, (offset, size))
+        _libc().sync_file_range(descriptor, *span, _START_WRITING)
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
