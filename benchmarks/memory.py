@@ -21,7 +21,9 @@ def status(field):
 
 def measure(name, path):
     model = stack(128, 2048)
-    for weight in model.weights:  # Waits for a backend that initializes in the background.
+    for (
+        weight
+    ) in model.weights:  # Waits for a backend that initializes in the background.
         keras.ops.convert_to_numpy(weight.value[:1])
     pathlib.Path("/proc/self/clear_refs").write_text("5")
     before = status("VmRSS")

@@ -119,7 +119,9 @@ def race(model, rounds, only=None):
 
 
 def table(title, model, rounds):
-    print(f"\n{title}, on {BACKEND}\n\n| | Save | Overwrite | Load |\n|---|--:|--:|--:|")
+    print(
+        f"\n{title}, on {BACKEND}\n\n| | Save | Overwrite | Load |\n|---|--:|--:|--:|"
+    )
     results = race(model, rounds)
     for name in results[0]:
         cells = []
@@ -133,7 +135,9 @@ def table(title, model, rounds):
 def scaling():
     few, many = (race(stack(n, 32), 5, only=[OURS]) for n in (1_000, 10_000))
     for verb, one, ten in zip(("save", "overwrite", "load"), few, many, strict=True):
-        print(f"Ten times the tensors take {ten[OURS] / one[OURS]:.1f}x the time to {verb}")
+        print(
+            f"Ten times the tensors take {ten[OURS] / one[OURS]:.1f}x the time to {verb}"
+        )
 
 
 PARTS = {

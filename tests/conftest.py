@@ -16,8 +16,21 @@ if HAS_TENSORFLOW:
         tf.config.list_physical_devices("CPU")[0],
         [tf.config.LogicalDeviceConfiguration()] * 2,
     )
+else:
+    collect_ignore = ["frameworks/test_checkpointable.py"]
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """Skips a test of a layer that Keras itself runs on TensorFlow, if that is absent."""
+    try:
+        return (yield)
+    except ImportError as error:
+        if HAS_TENSORFLOW or "pip install tensorflow" not in str(error):
+            raise
+        pytest.skip("Keras needs TensorFlow for this")
 
 
 @pytest.fixture(autouse=True)

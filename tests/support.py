@@ -13,6 +13,7 @@ from ckptstructs import List, Mapping, UniqueNameTracker
 from tests.optional import HAS_TENSORFLOW, tf
 
 keras = tf.keras if HAS_TENSORFLOW else importlib.import_module("keras")
+KERAS_PACKAGE = keras.layers.Layer.__module__.split(".")[0]
 KERAS_3 = hasattr(keras, "ops")
 BACKEND = keras.backend.backend()
 ON_TENSORFLOW = BACKEND == "tensorflow"

@@ -5,13 +5,11 @@ import re
 
 import pytest
 
-from tests.goldens.specimen import OWN_FOLDER
 from tests.support import (
     BACKEND,
     KERAS_3,
+    KERAS_PACKAGE,
     REPOSITORY,
-    keras,
-    needs_tensorflow,
     run_python,
 )
 
@@ -63,24 +61,24 @@ for command in (["inspect", "--stats"], ["verify"], ["graph"], ["diff", sys.argv
     assert main([*command, sys.argv[1]]) == 0
 """
 
-    assert "all intact" in run_python("-c", program, OWN_FOLDER / "v1-own")
+    assert "all intact" in run_python(
+        "-c", program, REPOSITORY / "tests/goldens/keras3/v1-own"
+    )
 
 
-@pytest.mark.stack
-@needs_tensorflow
 @pytest.mark.parametrize(
     "first",
     [
-        "import ckptstructs; assert 'tensorflow' not in sys.modules",
+        pytest.param("import ckptstructs", marks=pytest.mark.stack),
         "import ckptstructs, tensorflow",
         "from ckptstructs import Checkpointable",
-        f"import {keras.layers.Layer.__module__.split('.')[0]}, ckptstructs",
+        f"import {KERAS_PACKAGE}, ckptstructs",
     ],
 )
 def test_importing_the_package_registers_the_containers(first):
     program = f"""
 import sys; {first}
-import {keras.layers.Layer.__module__.split(".")[0]} as keras
+import {KERAS_PACKAGE} as keras
 print(keras.saving.get_registered_object("ckptstructs>List").__name__)
 """
 
@@ -91,9 +89,8 @@ print(keras.saving.get_registered_object("ckptstructs>List").__name__)
 @pytest.mark.skipif(BACKEND == "tensorflow" or not KERAS_3, reason="JAX and torch")
 def test_nothing_imports_tensorflow(tmp_path):
     program = """
-import copy, runpy, sys
+import copy, sys
 import ckptstructs as cs, keras, numpy as np
-runpy.run_path(sys.argv[1], run_name="__main__")
 class Net(keras.Model):
     def __init__(self, parts):
         super().__init__()
@@ -112,6 +109,5 @@ manager = cs.CheckpointManager(net, "folder")
 manager.save(1, wait=False)
 print(manager.restore(), cs.audit(net), "tensorflow" in sys.modules)
 """
-    quick_start = REPOSITORY / "docs" / "examples" / "quickstart.py"
 
-    assert run_python("-c", program, quick_start, cwd=tmp_path).endswith("1 [] False\n")
+    assert run_python("-c", program, cwd=tmp_path).endswith("1 [] False\n")

@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from tests.support import (
+    KERAS_PACKAGE,
     OLD_CHECKPOINTS,
     REPOSITORY,
     needs_keras_3,
@@ -13,7 +14,6 @@ from tests.support import (
     run_python,
 )
 
-pytestmark = [needs_keras_3, needs_tensorflow]
 PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
 EXAMPLES = sorted(REPOSITORY.glob("docs/examples/*.py"))
 
@@ -24,6 +24,8 @@ def code_in(page):
     )
 
 
+@needs_keras_3
+@needs_tensorflow
 @pytest.mark.parametrize(
     "page", list(filter(code_in, PAGES)), ids=lambda page: page.name
 )
@@ -36,6 +38,8 @@ def test_page(page, tmp_path, monkeypatch):
     exec(compile(code, page.name, "exec"), {"__name__": "page"})
 
 
+@needs_keras_3
+@needs_tensorflow
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: example.name)
 def test_example(example, tmp_path):
     assert example.name in (REPOSITORY / "docs" / "index.md").read_text()
@@ -46,3 +50,11 @@ def test_example(example, tmp_path):
     )
 
     assert run_python("-c", warnings_are_errors, example, cwd=tmp_path)
+
+
+@pytest.mark.stack
+def test_the_quick_start_runs_on_every_stack(capsys):
+    code = (REPOSITORY / "docs" / "examples" / "quickstart.py").read_text()
+    exec(code.replace("import keras", f"import {KERAS_PACKAGE} as keras"), {})
+
+    assert "Each head came back" in capsys.readouterr().out

@@ -1,12 +1,11 @@
 """Trains a model with several heads, saves it, and loads it in another key order."""
 
-import pathlib
 import tempfile
 
 import keras
 import numpy as np
 
-from ckptstructs import List, Mapping
+from ckptstructs import List, Mapping, load_weights, save_weights
 
 
 class MultiHead(keras.Model):
@@ -35,10 +34,10 @@ assert losses[-1] < losses[0] / 4
 fresh = MultiHead(["max", "sum"])
 fresh(x)  # Creates the weights.
 with tempfile.TemporaryDirectory() as folder:
-    path = pathlib.Path(folder, "model.weights.h5")
-    model.save_weights(path)
-    fresh.load_weights(path)
+    path = save_weights(model, f"{folder}/model")
+    load_weights(fresh, path)
 
+saved, loaded = (net.predict(x, verbose=0) for net in (model, fresh))
 for task in y:
-    np.testing.assert_array_equal(fresh(x)[task], model(x)[task])
+    np.testing.assert_array_equal(loaded[task], saved[task])
 print("Each head came back under its own key.")

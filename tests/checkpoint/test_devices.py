@@ -136,7 +136,7 @@ def test_a_sharding_that_was_set_by_hand_stays(shape, path):
 def test_a_model_parallel_layout_stays(path):
     mesh = keras.distribution.DeviceMesh((1, 2), ["batch", "model"])
     layouts = keras.distribution.LayoutMap(mesh)
-    layouts["kernel"] = ("model", None)
+    layouts[".*kernel"] = ("model", None)
 
     def layer():
         made = keras.layers.Dense(3)

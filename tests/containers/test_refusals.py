@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from ckptstructs import List, Mapping, NoDependency
+import ckptstructs
+from ckptstructs import List, Mapping
 from tests.optional import tf
 from tests.support import (
     KERAS_3,
@@ -31,7 +32,7 @@ REFUSED = {
     "dict": (lambda: {"a": dense()}, r"Wrap it: ckptstructs.Mapping\("),
     "wrapped dict": (lambda: Wrapper({"a": dense()}).parts, r"ckptstructs.Mapping\("),
     "in a tuple": (lambda: (dense(), [dense()]), "item 1 of entry"),
-    "exempted": (lambda: NoDependency(dense()), "NoDependency"),
+    "exempted": (lambda: ckptstructs.NoDependency(dense()), "NoDependency"),
 }
 
 

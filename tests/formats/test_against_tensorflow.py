@@ -102,7 +102,9 @@ def test_variables_of_every_type(dtype, wait, tmp_path):
     ]
 
 
-@pytest.mark.parametrize("dtype", [tf.string, tf.bfloat16, tf.float32, tf.bool, tf.int64])
+@pytest.mark.parametrize(
+    "dtype", [tf.string, tf.bfloat16, tf.float32, tf.bool, tf.int64]
+)
 @pytest.mark.parametrize("shape", SHAPES[:5])
 def test_a_serialized_tensor(dtype, shape):
     array, ours = random_array(dtype, shape), dtypes.named(dtype.name)

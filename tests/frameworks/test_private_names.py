@@ -65,7 +65,7 @@ USED = {
     ),
     "tensor": (lambda: tf.ones(1), ["_numpy", "_numpy_internal", "_datatype_enum"]),
     "variable in a graph": (variable_in_a_graph, ["_is_initialized_op"]),
-    "dtype": (lambda: tf.float32, ["_type_enum"]),
+    "dtype": (lambda: tf.as_dtype("float32"), ["_type_enum"]),
     "lookup": (
         keras.layers.StringLookup,
         [

@@ -13,7 +13,6 @@ import numpy as np
 
 import ckptstructs
 from ckptstructs import (
-    Checkpointable,
     List,
     Mapping,
     TrainingCheckpoint,
@@ -126,7 +125,7 @@ def fit_in_folder(folder, epochs):
 
 def new_pickled():
     """Only TensorFlow's variables, since Keras's own pickles do not outlast a version."""
-    slots, owner = UniqueNameTracker(), Checkpointable()
+    slots, owner = UniqueNameTracker(), ckptstructs.Checkpointable()
     slots.track(tf.Variable(ones()), "x")
     owner.parts = Mapping(slots=slots, rows=List([tf.Variable(ones())]))
     return owner
@@ -136,7 +135,7 @@ def write_pickle(path):
     owner = new_pickled()
     numbered(owner.parts)
     # Pickles name classes and functions by their modules, also those of hidden objects.
-    holder = Checkpointable()
+    holder = ckptstructs.Checkpointable()
     holder.held = keras.metrics.Mean()
     hidden = [type(holder._trackable_children()["held"]), type(owner.parts.weights[0])]
     public = {name: getattr(ckptstructs, name) for name in ckptstructs.__all__}
