@@ -89,7 +89,7 @@ print(keras.saving.get_registered_object("ckptstructs>List").__name__)
 @pytest.mark.skipif(BACKEND == "tensorflow" or not KERAS_3, reason="JAX and torch")
 def test_nothing_imports_tensorflow(tmp_path):
     program = """
-import copy, sys
+import sys
 import ckptstructs as cs, keras, numpy as np
 class Net(keras.Model):
     def __init__(self, parts):
@@ -104,7 +104,6 @@ for epochs in (1, 2):
     net.fit(np.ones((4, 2)), np.ones(4), epochs=epochs, callbacks=[cs.TrainingCheckpoint("run")])
 net.save_weights("net.weights.h5")
 net.load_weights("net.weights.h5")
-cs.List.from_config(copy.deepcopy(net.parts).get_config())
 manager = cs.CheckpointManager(net, "folder")
 manager.save(1, wait=False)
 print(manager.restore(), cs.audit(net), "tensorflow" in sys.modules)

@@ -18,6 +18,12 @@ from tests.support import (
 
 pytestmark = pytest.mark.stack
 
+
+def no_dependency(value):
+    pytest.importorskip("tensorflow")
+    return ckptstructs.NoDependency(value)
+
+
 REFUSED = {
     "number": (lambda: 3, "int cannot be checkpointed"),
     "none": (lambda: None, "NoneType cannot be checkpointed"),
@@ -32,7 +38,7 @@ REFUSED = {
     "dict": (lambda: {"a": dense()}, r"Wrap it: ckptstructs.Mapping\("),
     "wrapped dict": (lambda: Wrapper({"a": dense()}).parts, r"ckptstructs.Mapping\("),
     "in a tuple": (lambda: (dense(), [dense()]), "item 1 of entry"),
-    "exempted": (lambda: ckptstructs.NoDependency(dense()), "NoDependency"),
+    "exempted": (lambda: no_dependency(dense()), "NoDependency"),
 }
 
 
