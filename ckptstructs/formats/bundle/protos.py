@@ -3,7 +3,6 @@
 They are declared in a pool of their own, since TensorFlow's would collide with them.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
@@ -37,7 +36,7 @@ _MESSAGES = {
 _EXPANSION = 64
 
 
-def _declare() -> Callable[[str], Message]:
+def _declare() -> dict[str, Message]:
     file = descriptor_pb2.FileDescriptorProto(name="bundle.proto", syntax="proto3")
     for name, fields in _MESSAGES.items():
         message = file.message_type.add(name=name)
@@ -53,13 +52,14 @@ def _declare() -> Callable[[str], Message]:
                 field.type = getattr(field, f"TYPE_{kind.upper()}")
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)
-    return lambda name: message_factory.GetMessageClass(
-        pool.FindMessageTypeByName(name)
-    )
+    found = map(pool.FindMessageTypeByName, _MESSAGES)
+    return {message.name: message_factory.GetMessageClass(message) for message in found}
 
 
-Header, Shape, Entry, Tensor, Graph, State = map(
-    _declare(), ("Header", "Shape", "Entry", "Tensor", "Graph", "State")
+# All are kept: older versions of protobuf crash once an inner message's class is freed.
+_CLASSES = _declare()
+Header, Shape, Entry, Tensor, Graph, State = (
+    _CLASSES[name] for name in ("Header", "Shape", "Entry", "Tensor", "Graph", "State")
 )
 
 
