@@ -17,7 +17,7 @@ from ckptstructs.formats.weights_file import WeightsFile
 from ckptstructs.frameworks.keras.derived import DerivedState
 from ckptstructs.frameworks.transfer import Transfer
 from ckptstructs.frameworks.walk import Walk
-from ckptstructs.graph.dtypes import Spec
+from ckptstructs.graph.dtypes import DType, Spec
 from ckptstructs.graph.nodes import VariableNode
 from ckptstructs.matching.plan import Plan
 
@@ -40,9 +40,9 @@ def apply(
     """Loads all that `plan` pairs. `finish` runs once nothing can be undone any more."""
     derived = DerivedState(live, plan.active, plan.loads.keys())
     loads = {
-        ours: _Load(live.objects[ours], saved[0].keys[""], Spec(ours.dtype, shape))
+        ours: _Load(live.objects[ours], saved[0].keys[""], _in_type(spec, ours.dtype))
         for ours, saved in plan.loads.items()
-        if isinstance(ours, VariableNode) and (shape := saved[0].shape) is not None
+        if isinstance(ours, VariableNode) and (spec := saved[0].spec)
     }
     first = list(loads.values())
     rest: list[_Load] = []
@@ -84,6 +84,10 @@ def apply(
             f"model traced {errors.shortened(stale)} before it, and goes on using the "
             "old vocabulary or statistics. Make those again, or load first."
         )
+
+
+def _in_type(spec: Spec, dtype: DType) -> Spec:
+    return spec if spec.dtype is dtype else Spec(dtype, spec.shape)
 
 
 def _batches(loads: list[_Load]) -> list[list[_Load]]:

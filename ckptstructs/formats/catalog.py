@@ -32,7 +32,7 @@ def tensors_in(file: WeightsFile) -> list[Tensor]:
         if not is_description(key):
             named[key] = (paths.of_key(key), key)
     return [
-        Tensor(path, key, *specs[key], specs[key].size, identity)
+        Tensor(path, key, specs[key].dtype, specs[key].shape, specs[key].size, identity)
         for key, (path, identity) in named.items()
     ]
 

@@ -27,7 +27,7 @@ def dot_graph_from_checkpoint(path: location.PathLike) -> str:
     for node in nodes:
         if isinstance(node, StoredNode):
             specs = (file.tensors[key] for key in node.keys.values())
-            label = ", ".join(f"{dtype.name} {shape}" for dtype, shape in specs)
+            label = ", ".join(f"{spec.dtype.name} {spec.shape}" for spec in specs)
             picture.node(ids[node], label, shape="box", height="0.25", style="rounded")
         else:
             picture.node(ids[node], "", shape="point", width="0.12")

@@ -1,9 +1,12 @@
 """Keras variables on JAX. Arrays never change, so a load replaces them."""
 
+import functools
+import sys
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
+import jax.core
 import numpy as np
 
 from ckptstructs.frameworks.backend import Action, Backend, Incoming
@@ -14,11 +17,16 @@ from ckptstructs.graph.dtypes import Array, Spec
 _ALIGNMENT = 64
 _BYTES_WORTH_ALIGNING = 64 << 10
 
+# What `device_put` ends in, without the checks that take four fifths of its time.
+_put_directly = getattr(
+    sys.modules.get("jax._src.interpreters.pxla"), "batched_device_put", None
+)
+_abstract = functools.lru_cache(maxsize=1024)(jax.core.ShapedArray)
 
-class _Place(NamedTuple):
-    sharding: Any
-    # An array that is not committed follows the others in a computation to their device.
-    is_committed: bool
+
+# A sharding, and whether the array is committed to it. One that is not follows the others
+# in a computation to their device.
+_Place = tuple[Any, bool]
 
 
 class _Jax(Backend):
@@ -46,8 +54,9 @@ class _Jax(Backend):
         return Incoming(arrays, assign)
 
     def keep(self, variables: Sequence[Any]) -> Action:
-        on_host = [(v, v._value) for v in variables if _is_on_cpus(v._value)]
-        others = [v for v in variables if not _is_on_cpus(v._value)]
+        others = [v for v in variables if not _is_on_cpus(v._value.sharding)]
+        elsewhere = set(map(id, others))
+        on_host = [(v, v._value) for v in variables if id(v) not in elsewhere]
         arrays, places = self.read(others), [_place_of(v._value) for v in others]
 
         def restore() -> None:
@@ -71,13 +80,14 @@ def backend_for(variable: Any) -> Backend | None:
     return _JAX if is_usual else None
 
 
-def _is_on_cpus(value: Any) -> bool:
-    return all(device.platform == "cpu" for device in value.sharding.device_set)
+@functools.lru_cache
+def _is_on_cpus(sharding: Any) -> bool:
+    return all(device.platform == "cpu" for device in sharding.device_set)
 
 
 def _is_in_host_memory(value: Any) -> bool:
     """Whether NumPy can see all of it without a copy."""
-    return bool(value.sharding.is_fully_replicated) and _is_on_cpus(value)
+    return bool(value.sharding.is_fully_replicated) and _is_on_cpus(value.sharding)
 
 
 def _twin(value: Any) -> Any:
@@ -86,7 +96,7 @@ def _twin(value: Any) -> Any:
 
 
 def _place_of(value: Any) -> _Place:
-    return _Place(value.sharding, value._committed)
+    return value.sharding, value._committed
 
 
 def _aligned(spec: Spec) -> Array:
@@ -119,7 +129,15 @@ def _put_at(arrays: list[Array], place: _Place) -> Any:
             jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
             for array in arrays
         ]
+    [device] = sharding.device_set
+    if _put_directly and type(sharding) is jax.sharding.SingleDeviceSharding:
+        return [
+            _put_directly(
+                _abstract(a.shape, a.dtype), sharding, [a], [device], is_committed
+            )
+            for a in arrays
+        ]
     if is_committed:
         return jax.device_put(arrays, sharding)
-    with jax.default_device(*sharding.device_set):
+    with jax.default_device(device):
         return jax.device_put(arrays)

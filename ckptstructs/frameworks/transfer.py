@@ -3,12 +3,11 @@
 import contextlib
 import functools
 import importlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from ckptstructs.frameworks import uses_tensorflow, variables
 from ckptstructs.frameworks.backend import Action, Backend, Incoming
-from ckptstructs.frameworks.keras import active
 from ckptstructs.frameworks.keras.any_backend import ThroughKeras
 from ckptstructs.graph.dtypes import Array, Spec
 
@@ -30,39 +29,46 @@ class Transfer:
             self.session = sessions.holding(first_variable, session)
             self.is_eager = self.session is None and sessions.is_eager()
             self._in_session = sessions.InSession(self.session)
-        self._found: dict[int, Backend] = {}
+        self._found: dict[int, tuple[Backend, Any]] = {}
 
-    def _backend_of(self, variable: Any) -> Backend:
-        if not (backend := self._found.get(id(variable))):
-            is_tensorflows = variables.storage(variable) is not None
-            if is_tensorflows and self.session is not None:
-                backend = self._in_session
-            else:
-                adapter = _adapter("tensorflow" if is_tensorflows else active.backend())
-                backend = (adapter and adapter.backend_for(variable)) or _THROUGH_KERAS
-            self._found[id(variable)] = backend
-        return backend
+    def _backend_of(self, variable: Any) -> tuple[Backend, Any]:
+        """The backend, and what it takes for `variable`: for TensorFlow, its storage."""
+        if found := self._found.get(id(variable)):
+            return found
+        if (raw := variables.storage(variable)) is None:
+            adapter = _adapter(variables.backend_name(variable))
+            backend = (adapter and adapter.backend_for(variable)) or _THROUGH_KERAS
+            found = backend, variable
+        elif self.session is None:
+            found = _adapter("tensorflow").backend_for(raw), raw
+        else:
+            found = self._in_session, raw
+        self._found[id(variable)] = found
+        return found
 
-    def _groups(self, held: Sequence[Any]) -> Iterator[tuple[Backend, list[int]]]:
-        groups: dict[Backend, list[int]] = {}
-        for index, variable in enumerate(held):
-            groups.setdefault(self._backend_of(variable), []).append(index)
-        return iter(groups.items())
+    def _groups(
+        self, held: Sequence[Any]
+    ) -> list[tuple[Backend, list[int], list[Any]]]:
+        """Each backend, with the positions that it serves and what it takes for them."""
+        found = list(map(self._backend_of, held))
+        groups = []
+        for backend in {backend: None for backend, _ in found}:
+            positions = [n for n, (other, _) in enumerate(found) if other is backend]
+            groups.append((backend, positions, [found[n][1] for n in positions]))
+        return groups
 
     def read(self, held: Sequence[Any]) -> list[Array]:
         arrays: dict[int, Array] = {}
-        for backend, group in self._groups(held):
-            arrays.update(
-                zip(group, backend.read([held[n] for n in group]), strict=True)
-            )
+        for backend, positions, some in self._groups(held):
+            arrays.update(zip(positions, backend.read(some), strict=True))
         return [arrays[index] for index in range(len(held))]
 
     def receive(self, held: Sequence[Any], specs: Sequence[Spec]) -> Incoming:
         arrays: dict[int, Array] = {}
         parts = []
-        for backend, group in self._groups(held):
-            part = backend.receive([held[n] for n in group], [specs[n] for n in group])
-            arrays.update(zip(group, part.arrays, strict=True))
+        for backend, positions, some in self._groups(held):
+            part = backend.receive(some, [specs[n] for n in positions])
+            arrays.update(zip(positions, part.arrays, strict=True))
             parts.append(part.assign)
 
         def assign() -> None:
@@ -73,15 +79,17 @@ class Transfer:
 
     def keep(self, held: Sequence[Any]) -> Action:
         undo = contextlib.ExitStack()
-        for backend, group in self._groups(held):
-            undo.callback(backend.keep([held[n] for n in group]))
+        for backend, _, some in self._groups(held):
+            undo.callback(backend.keep(some))
         return undo.close
 
     def runs_own_code(self, variable: Any) -> bool:
-        return self._backend_of(variable).runs_own_code(variable)
+        backend, taken = self._backend_of(variable)
+        return backend.runs_own_code(taken)
 
     def is_read_jointly(self, variable: Any) -> bool:
-        return self._backend_of(variable).is_read_jointly(variable)
+        backend, taken = self._backend_of(variable)
+        return backend.is_read_jointly(taken)
 
 
 _THROUGH_KERAS = ThroughKeras()

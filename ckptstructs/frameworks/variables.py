@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from ckptstructs.frameworks.keras import active
 from ckptstructs.frameworks.kinds import KERAS_PACKAGES, Kind, generation_of, kind_of
 from ckptstructs.graph import dtypes
 from ckptstructs.graph.dtypes import DType
@@ -40,6 +41,11 @@ def dtype_of(variable: Any) -> DType:
 
 def short_name(variable: Any) -> str:
     return str(variable.name).rpartition("/")[2].partition(":")[0]
+
+
+def backend_name(variable: Any) -> str:
+    """The framework that holds the value of a variable that is not TensorFlow's."""
+    return active.backend()
 
 
 def replicas(raw: Any) -> list[Any]:

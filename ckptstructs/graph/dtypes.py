@@ -6,7 +6,7 @@ import dataclasses
 import enum
 import functools
 import math
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 if TYPE_CHECKING:
     import numpy as np
@@ -60,13 +60,14 @@ class DType:
         return np.dtype(name)
 
 
-class Spec(NamedTuple):
-    """What a tensor is, apart from its values."""
+@dataclasses.dataclass(frozen=True)
+class Spec:
+    """What a tensor is, apart from its values. Those of a file are shared by their like."""
 
     dtype: DType
     shape: Shape
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         """In bytes. A string counts for one."""
         return math.prod(self.shape) * self.dtype.width

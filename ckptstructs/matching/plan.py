@@ -214,7 +214,7 @@ def _tensor_problem(ours: TensorNode, theirs: StoredNode) -> str | None:
         return None  # Only the values can tell.
     if theirs.spec is None or len(theirs.keys) != 1:
         return "is a variable here, and other state in the file"
-    there, shape = theirs.spec
+    there, shape = theirs.spec.dtype, theirs.spec.shape
     if ours.shape != shape and not _can_take(ours.shape, shape):
         return f"is {shape} in the file, {ours.shape} here"
     here = ours.dtype

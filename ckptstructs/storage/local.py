@@ -70,6 +70,8 @@ class _ReadableFile:
             count = os.preadv(self._file.fileno(), pending[:_MOST_BUFFERS], offset)
             if not count:
                 return False
+            if count == sum(map(len, pending)):
+                break
             offset += count
             filled = 0
             while count and count >= len(pending[filled]):

@@ -50,9 +50,9 @@ def write(
                 del batch
             shards[-1].write([writer.text(*named) for named in texts.items()])
             threads.run(shard.finish for shard in shards)
-            entries = {k: entry for s in shards for k, entry in s.entries.items()}
+            written = (tensor for shard in shards for tensor in shard.written)
             index_file = draft.create(files.index_name(name))
-            index_file.append(memoryview(index.encode(count, entries)))
+            index_file.append(memoryview(index.encode(count, written)))
             index_file.finish()
             draft.publish()
         _remove_data(store, name, keep=count)

@@ -1,13 +1,13 @@
 """A bundle's index: a header under the empty key, and where each tensor's bytes are."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from ckptstructs.errors import CheckpointError
 from ckptstructs.formats.bundle import protos, specs, table
 from ckptstructs.formats.bundle.wire import Malformed
-from ckptstructs.graph.dtypes import Spec
+from ckptstructs.graph.dtypes import DType, Shape, Spec
 
 _VERSION = 1
 ByteOrder = Literal["little", "big"]
@@ -31,18 +31,22 @@ class Entry(NamedTuple):
     slices: tuple[Extents, ...] = ()
 
 
-def encode(shards: int, entries: Mapping[str, Entry]) -> bytes:
+# What the writer notes of a tensor: its key, type, shape, shard, offset, size and checksum.
+Written = tuple[str, DType, Shape, int, int, int, int]
+
+
+def encode(shards: int, tensors: Iterable[Written]) -> bytes:
     header = protos.Header(
         num_shards=shards,
         endianness=int(sys.byteorder == "big"),
         version={"producer": _VERSION},
     )
     rows = [(b"", header.SerializeToString())]
-    message = protos.Entry()
-    for key, entry in entries.items():
-        message.dtype, message.shape = specs.encode(*entry.spec)
-        _, message.shard_id, message.offset, message.size, message.crc32c, _ = entry
-        rows.append((key.encode(), message.SerializeToString()))
+    entry = protos.Entry()
+    for key, dtype, shape, *place in tensors:
+        entry.dtype, entry.shape = specs.encode(dtype, shape)
+        entry.shard_id, entry.offset, entry.size, entry.crc32c = place
+        rows.append((key.encode(), entry.SerializeToString()))
     return table.encode(sorted(rows))
 
 

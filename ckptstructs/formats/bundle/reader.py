@@ -6,7 +6,6 @@ import itertools
 import sys
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from ckptstructs import threads
 from ckptstructs.errors import CheckpointError
@@ -23,17 +22,15 @@ from ckptstructs.formats.bundle.index import Entry
 from ckptstructs.formats.bundle.wire import Malformed
 from ckptstructs.formats.weights_file import FileGraph, WeightsFile
 from ckptstructs.graph import dtypes, paths
-from ckptstructs.graph.dtypes import Array, Sort
+from ckptstructs.graph.dtypes import Array, Spec
 
 _WITH_LENGTHS = (dtypes.STRING, dtypes.VARIANT)
 # A protocol buffer cannot be larger.
 _MOST_TEXT_BYTES = 2 << 30
 
 
-class _Request(NamedTuple):
-    key: str
-    entry: Entry
-    array: Array | None  # None, if the tensor is only to be checked.
+# A tensor's key and entry, and the array to fill, or None if it is only to be checked.
+_Request = tuple[str, Entry, "Array | None"]
 
 
 class Reader(WeightsFile):
@@ -80,15 +77,15 @@ class Reader(WeightsFile):
     def check(self, keys: Sequence[str]) -> None:
         # In batches, so that an interrupt has little to wait for.
         for batch in threads.batches([self._entries[key].spec.size for key in keys]):
-            self._fetch([_Request(k, self._entries[k], None) for k in keys[batch]])
+            self._fetch([(k, self._entries[k], None) for k in keys[batch]])
 
     def read_into(self, keys: Sequence[str], arrays: Sequence[Array]) -> None:
         entries = map(self._entries.__getitem__, keys)
-        self._fetch(list(map(_Request, keys, entries, arrays)))
+        self._fetch(list(zip(keys, entries, arrays, strict=True)))
 
     def read_text(self, key: str) -> bytes:
         entry = self._entries[key]
-        if entry.spec != (dtypes.STRING, ()) or entry.slices:
+        if entry.spec != Spec(dtypes.STRING, ()) or entry.slices:
             raise self._unreadable(key, "it is not one string")
         self._check_size(key, entry)
         if entry.size > _MOST_TEXT_BYTES:
@@ -112,16 +109,16 @@ class Reader(WeightsFile):
                     array.reshape(-1)[:] = values
             else:
                 plain.append(request)
-        plain.sort(key=lambda request: request.entry[1:3])
-        threads.run_in_shares(self._read_plain, plain, [r.entry.size for r in plain])
+        plain.sort(key=lambda request: request[1][1:3])
+        threads.run_in_shares(self._read_plain, plain, [r[1].size for r in plain])
 
     def _fetch_slices(self, key: str, array: Array | None) -> None:
         for region, entry in self._slices(key):
             self._check_size(key, entry)
             if array is None:
-                self._fetch([_Request(key, entry, None)])
+                self._fetch([(key, entry, None)])
             else:
-                self._fetch([_Request(key, entry, part := entry.spec.empty())])
+                self._fetch([(key, entry, part := entry.spec.empty())])
                 array[region] = part[()]
 
     def _slices(self, key: str) -> list[tuple[slices.Region, Entry]]:
@@ -144,13 +141,17 @@ class Reader(WeightsFile):
             raise self._wrong_bytes(key, entry, "it lies past the end of")
 
     def _read_plain(self, requests: list[_Request]) -> None:
-        for shard, group in itertools.groupby(requests, lambda r: r.entry.shard):
+        for shard, group in itertools.groupby(requests, lambda r: r[1].shard):
             together = list(group)
             wanted = [
-                spans.Span(entry.offset, entry.size, self._target(key, entry, array))
+                (
+                    entry.offset,
+                    entry.size,
+                    None if array is None else self._bytes(key, array),
+                )
                 for key, entry, array in together
             ]
-            found = self._checksums(together[0].key, shard, wanted)
+            found = self._checksums(together[0][0], shard, wanted)
             for (key, entry, _), checksum in zip(together, found, strict=True):
                 if checksum != entry.checksum:
                     raise self._wrong_bytes(key, entry, "its checksum fails in")
@@ -159,19 +160,17 @@ class Reader(WeightsFile):
                 if array is not None:
                     array.byteswap(inplace=True)
 
-    def _target(self, key: str, entry: Entry, array: Array | None) -> memoryview | None:
-        if array is None:
-            return None
-        if entry.spec.dtype.sort is Sort.OPAQUE:
+    def _bytes(self, key: str, array: Array) -> memoryview:
+        if array.dtype.hasobject:
             raise CheckpointError(
-                f"{paths.of_key(key)} in {self.name} is of {entry.spec.dtype.name}, "
+                f"{paths.of_key(key)} in {self.name} is of {self.tensors[key].dtype.name}, "
                 "which this ckptstructs cannot read. Upgrade ckptstructs."
             )
         return dtypes.bytes_of(array).data
 
     def _read_strings(self, key: str, entry: Entry) -> list[bytes]:
         data = memoryview(bytearray(entry.size))
-        self._checksums(key, entry.shard, [spans.Span(entry.offset, entry.size, data)])
+        self._checksums(key, entry.shard, [(entry.offset, entry.size, data)])
         spec, order = entry.spec, self._version.header.byte_order
         try:
             values, checksum = strings.decode(spec.dtype, spec.size, data, order)

@@ -16,7 +16,7 @@ def is_slice_key(key: str) -> bool:
 
 def parts(key: str, entries: Mapping[str, Entry]) -> list[tuple[Region, Entry]]:
     """Each slice's region and entry. Raises unless they cover the tensor exactly once."""
-    dtype, shape = entries[key].spec
+    dtype, shape = entries[key].spec.dtype, entries[key].spec.shape
     found = []
     for extents in entries[key].slices:
         region = _region(extents, shape)

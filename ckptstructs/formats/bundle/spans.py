@@ -1,7 +1,6 @@
 """Reads runs of bytes from one data file, and checksums them while they are in the cache."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from ckptstructs.formats.bundle.wire import crc, masked
 from ckptstructs.storage.store import ReadableFile
@@ -10,12 +9,8 @@ from ckptstructs.storage.store import ReadableFile
 _CHUNK_BYTES = 512 << 10
 
 
-class Span(NamedTuple):
-    """`size` bytes at `offset`, to read into `target`, or only to check if that is None."""
-
-    offset: int
-    size: int
-    target: memoryview | None
+# An offset, a size, and the memory to read those bytes into, or None only to check them.
+Span = tuple[int, int, memoryview | None]
 
 
 def checksums(file: ReadableFile, spans: Sequence[Span]) -> list[int | None]:
@@ -35,22 +30,21 @@ def _reads(spans: Sequence[Span]) -> Iterator[tuple[int, list[int], list[memoryv
 
     Yields the offset of each read, its buffers, and the span that each is part of.
     """
-    unkept = sum(span.size for span in spans if span.target is None)
+    unkept = any(target is None for _, _, target in spans)
     scratch = memoryview(bytearray(_CHUNK_BYTES if unkept else 0))
     start = filled = 0
     owners: list[int] = []
     buffers: list[memoryview] = []
     for owner, (offset, size, target) in enumerate(spans):
         for at in range(0, size, _CHUNK_BYTES):
-            length = min(size - at, _CHUNK_BYTES)
+            length = size if size <= _CHUNK_BYTES else min(size - at, _CHUNK_BYTES)
             if offset + at != start + filled or filled + length > _CHUNK_BYTES:
                 yield start, owners, buffers
                 start, filled, owners, buffers = offset + at, 0, [], []
             owners.append(owner)
-            buffers.append(
-                scratch[filled : filled + length]
-                if target is None
-                else target[at : at + length]
-            )
+            if target is None:
+                buffers.append(scratch[filled : filled + length])
+            else:
+                buffers.append(target if length == size else target[at : at + length])
             filled += length
     yield start, owners, buffers

@@ -1,5 +1,7 @@
 """The small encodings that a bundle is made of: varints and masked checksums."""
 
+import functools
+
 from fastcrc import crc32
 
 Bytes = bytes | bytearray | memoryview
@@ -16,6 +18,7 @@ def masked(checksum: int) -> int:
     return (((checksum >> 15) | (checksum << 17)) + 0xA282EAD8) & 0xFFFFFFFF
 
 
+@functools.lru_cache(maxsize=1024)
 def varint(number: int) -> bytes:
     encoded = bytearray()
     while number > 0x7F:

@@ -10,13 +10,14 @@ import numpy as np
 
 from ckptstructs import threads
 from ckptstructs.formats.bundle import strings
-from ckptstructs.formats.bundle.index import Entry
+from ckptstructs.formats.bundle.index import Written
 from ckptstructs.formats.bundle.wire import crc, masked
 from ckptstructs.graph import dtypes
-from ckptstructs.graph.dtypes import Array, DType, Spec
+from ckptstructs.graph.dtypes import Array, DType
 from ckptstructs.storage.store import WritableFile
 
 _BUFFER_BYTES = 1 << 20
+_SMALL_BYTES = 16 << 10
 
 
 class Tensor(NamedTuple):
@@ -37,27 +38,29 @@ class ShardWriter:
     """
 
     def __init__(self, shard: int, file: WritableFile) -> None:
-        self.entries: dict[str, Entry] = {}
+        self.written: list[Written] = []
         self._shard, self._file = shard, file
-        self._buffer = np.empty(_BUFFER_BYTES, "u1")
+        self._buffer = memoryview(bytearray(_BUFFER_BYTES))
         self._size = 0
 
     def write(self, tensors: Sequence[Tensor]) -> None:
         if (size := sum(t.array.size * t.dtype.width for t in tensors)) > _BUFFER_BYTES:
             self._file.expect(size)
         for key, dtype, array in tensors:
-            offset = self._size
+            offset, filled = self._size, self._size % _BUFFER_BYTES
             if dtype.holds_bytes:
                 data, checksum = strings.encode(dtype, array.ravel().tolist())
                 self._append(np.frombuffer(data, "u1"))
+            elif array.nbytes < min(_SMALL_BYTES, _BUFFER_BYTES - filled):
+                data = array.tobytes()  # Cheaper than making views.
+                self._buffer[filled : filled + len(data)] = data
+                self._size += len(data)
+                checksum = masked(crc(data))
             else:
                 checksum = masked(self._append(dtypes.bytes_of(array)))
-            self.entries[key] = Entry(
-                Spec(dtype, array.shape),
-                self._shard,
-                offset,
-                self._size - offset,
-                checksum,
+            size = self._size - offset
+            self.written.append(
+                (key, dtype, array.shape, self._shard, offset, size, checksum)
             )
 
     def _append(self, data: Array) -> int:
@@ -66,15 +69,16 @@ class ShardWriter:
         while done < len(data):
             filled = self._size % _BUFFER_BYTES
             part = self._buffer[filled : filled + len(data) - done]
-            part[:] = data[done : (done := done + len(part))]
-            checksum = crc(part.data, checksum)
+            # NumPy lets other threads run while it copies.
+            np.asarray(part)[:] = data[done : (done := done + len(part))]
+            checksum = crc(part, checksum)
             self._size += len(part)
             if self._size % _BUFFER_BYTES == 0:
-                self._file.append(self._buffer.data)
+                self._file.append(self._buffer)
         return checksum
 
     def finish(self) -> None:
-        self._file.append(self._buffer.data[: self._size % _BUFFER_BYTES])
+        self._file.append(self._buffer[: self._size % _BUFFER_BYTES])
         self._file.finish()
 
 

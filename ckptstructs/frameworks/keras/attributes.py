@@ -1,6 +1,9 @@
 """Tells the attributes that hold a Keras 3 object's state from Keras's bookkeeping."""
 
 import functools
+import itertools
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ckptstructs.frameworks.kinds import STATELESS_TYPES, Kind, kind_of
@@ -38,11 +41,13 @@ def of(owner: Any, without: frozenset[str]) -> list[tuple[str, Any]]:
     if "_modules" in attributes and "_forward_hooks" in attributes:
         # torch keeps the attributes that are layers in a dict of its own.
         attributes = attributes["_modules"] | attributes
+    names, values_of = _candidates(tuple(attributes), without)
+    values = values_of(attributes)
     named = []
-    for name in _candidates(tuple(attributes), without):
-        value = attributes[name]
-        if type(value) in STATELESS_TYPES:
-            continue
+    # Without a loop in Python, since nearly all of them are plain.
+    is_plain = map(STATELESS_TYPES.__contains__, map(type, values))
+    for index in itertools.compress(itertools.count(), map(operator.not_, is_plain)):
+        name, value = names[index], values[index]
         if name[:1] != "_":
             named.append((name, value))
         elif not (name in _OWN_LISTS and type(value) is list):
@@ -51,9 +56,14 @@ def of(owner: Any, without: frozenset[str]) -> list[tuple[str, Any]]:
 
 
 @functools.lru_cache
-def _candidates(names: tuple[str, ...], without: frozenset[str]) -> list[str]:
+def _candidates(
+    names: tuple[str, ...], without: frozenset[str]
+) -> tuple[list[str], Callable[[dict[str, Any]], Sequence[Any]]]:
     """Layers of one class have the same sixty names, and each value costs a cache miss."""
-    return [name for name in names if name not in _BOOKKEEPING and name not in without]
+    kept = [name for name in names if name not in _BOOKKEEPING and name not in without]
+    if len(kept) < 2:
+        return kept, lambda attributes: [attributes[name] for name in kept]
+    return kept, operator.itemgetter(*kept)
 
 
 def _public_name(owner: Any, name: str, value: Any) -> str:

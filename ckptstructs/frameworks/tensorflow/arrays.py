@@ -16,13 +16,14 @@ _ALLOCATED_AS = {
     **{name: name for name in ("float16", "float32", "float64", "int32", "int64")},
     **{"bfloat16": "float16", "int8": "uint8", "uint8": "uint8"},
 }
+_VARIANT = tf.variant.as_datatype_enum
 _SMALL_BYTES = 16 << 10
 
 
 def as_array(value: Any) -> Array:
     """A view of a tensor or of what a session gives, where `.numpy()` would copy."""
     if type(value) is ops.EagerTensor:
-        if value._datatype_enum() == tf.variant.as_datatype_enum:
+        if value._datatype_enum() == _VARIANT:
             encoded = tf.io.serialize_tensor(value).numpy()
             return serialized.decode(encoded, dtypes.VARIANT)
         value = value._numpy()
@@ -51,15 +52,16 @@ class Blanks:
     """
 
     def __init__(self, specs: Sequence[Spec]) -> None:
-        groups: dict[Spec, list[int]] = {}
+        groups: dict[int, list[int]] = {}
         for index, spec in enumerate(specs):
-            groups.setdefault(spec, []).append(index)
+            groups.setdefault(id(spec), []).append(index)
         self._specs = specs
         # Each tensor, with the positions of the arrays in it.
         self._singles: list[tuple[Any, int]] = []
         self._stacks: list[tuple[Any, list[int]]] = []
         arrays: dict[int, Array] = {}
-        for spec, group in groups.items():
+        for group in groups.values():
+            spec = specs[group[0]]
             if spec.dtype.name not in _ALLOCATED_AS or not spec.size:
                 arrays.update((index, spec.empty()) for index in group)
             elif spec.size <= _SMALL_BYTES:
@@ -70,7 +72,7 @@ class Blanks:
                 arrays.update((index, rows[n, ...]) for n, index in enumerate(group))
             else:
                 for index in group:
-                    self._singles.append((_allocate(*spec), index))
+                    self._singles.append((_allocate(spec.dtype, spec.shape), index))
                     arrays[index] = _memory_of(self._singles[-1][0])
         self.arrays = [arrays[index] for index in range(len(specs))]
 

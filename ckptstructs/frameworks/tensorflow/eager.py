@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
@@ -9,14 +10,22 @@ from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from ckptstructs.frameworks.backend import Action, Backend, Incoming
 from ckptstructs.frameworks.tensorflow import arrays, ops
-from ckptstructs.frameworks.variables import has_own_assign, replicas, storage
+from ckptstructs.frameworks.variables import has_own_assign, replicas
 from ckptstructs.graph.dtypes import Array, Spec
 
 
-class _Eager(Backend):
+class _Plain(Backend):
+    """Variables of the one usual class, which bare ops can serve."""
+
+    def _values(self, raws: Sequence[Any]) -> list[Any]:
+        return ops.read_variables(raws)
+
+    def _assign(self, raws: Sequence[Any], tensors: Sequence[Any]) -> None:
+        ops.assign(raws, tensors)
+
     def read(self, variables: Sequence[Any]) -> list[Array]:
         with ops.eagerly():
-            return list(map(arrays.as_array, _values(list(map(storage, variables)))))
+            return list(map(arrays.as_array, self._values(variables)))
 
     def receive(self, variables: Sequence[Any], specs: Sequence[Spec]) -> Incoming:
         with _on_cpu():
@@ -25,80 +34,67 @@ class _Eager(Backend):
         def assign() -> None:
             with _on_cpu():
                 tensors = blanks.tensors()
-            _assign(list(map(storage, variables)), tensors)
+            with ops.eagerly():
+                self._assign(variables, tensors)
 
         return Incoming(blanks.arrays, assign)
 
     def keep(self, variables: Sequence[Any]) -> Action:
-        raws = list(map(storage, variables))
-        # Each replica is kept apart: reading them as one would be a collective.
-        parts = [raw for raw in raws if type(raw) is ResourceVariable]
-        parts += [
-            p for r in raws if type(r) is not ResourceVariable for p in replicas(r)
-        ]
         with ops.eagerly():
-            values = _values(parts)
-        with _on_cpu():
-            values = [
-                v if "CPU:" in v.backing_device else tf.identity(v) for v in values
-            ]
+            values = ops.read_variables(variables)
+        if not ops.has_only_cpus():
+            with _on_cpu():
+                values = list(map(tf.identity, values))
+        return partial(ops.assign, variables, values)
 
-        def restore() -> None:
-            # Past any code of a subclass, which may be what failed.
-            for part, value in zip(parts, values, strict=True):
-                if isinstance(part, ResourceVariable):
-                    ops.assign([part], [value])
-                else:
-                    _assign([part], [value])
 
-        return restore
+class _Subclassed(_Plain):
+    """Distributed variables, and any others with methods of their own."""
+
+    def _values(self, raws: Sequence[Any]) -> list[Any]:
+        return [
+            (raw if self.is_read_jointly(raw) else replicas(raw)[0]).read_value()
+            for raw in raws
+        ]
+
+    def _assign(self, raws: Sequence[Any], tensors: Sequence[Any]) -> None:
+        for raw, tensor in zip(raws, tensors, strict=True):
+            raw.assign(tensor)
+
+    def keep(self, variables: Sequence[Any]) -> Action:
+        # Each replica is kept apart: reading them as one would be a collective. And
+        # they go back past any code of a subclass, which may be what failed.
+        parts = [part for raw in variables for part in replicas(raw)]
+        restore = super().keep([p for p in parts if isinstance(p, ResourceVariable)])
+        others = [part for part in parts if not isinstance(part, ResourceVariable)]
+        values = self._values(others)
+
+        def restore_all() -> None:
+            restore()
+            self._assign(others, values)
+
+        return restore_all
 
     def runs_own_code(self, variable: Any) -> bool:
-        raw = storage(variable)
-        return type(raw) is not ResourceVariable and has_own_assign(raw)
+        return has_own_assign(variable)
 
     def is_read_jointly(self, variable: Any) -> bool:
-        raw = storage(variable)
-        return type(raw) is not ResourceVariable and _is_combined_on_read(raw)
+        return bool(
+            variable.synchronization == tf.VariableSynchronization.ON_READ
+            and variable.aggregation != tf.VariableAggregation.NONE
+        )
 
 
-_EAGER = _Eager()
+_PLAIN, _SUBCLASSED = _Plain(), _Subclassed()
 
 
 def backend_for(variable: Any) -> Backend | None:
-    return None if storage(variable) is None else _EAGER
+    if type(variable) is ResourceVariable:
+        return _PLAIN
+    return _SUBCLASSED if isinstance(variable, tf.Variable) else None
 
 
 @contextlib.contextmanager
 def _on_cpu() -> Iterator[None]:
     with ops.eagerly(), tf.device("CPU:0"):
         yield
-
-
-def _values(raws: Sequence[Any]) -> list[Any]:
-    plain = iter(ops.read_variables([r for r in raws if type(r) is ResourceVariable]))
-    return [
-        next(plain)
-        if type(raw) is ResourceVariable
-        else (raw if _is_combined_on_read(raw) else replicas(raw)[0]).read_value()
-        for raw in raws
-    ]
-
-
-def _is_combined_on_read(raw: Any) -> bool:
-    return bool(
-        raw.synchronization == tf.VariableSynchronization.ON_READ
-        and raw.aggregation != tf.VariableAggregation.NONE
-    )
-
-
-def _assign(raws: Sequence[Any], tensors: Sequence[Any]) -> None:
-    plain, values = [], []
-    with ops.eagerly():
-        for raw, tensor in zip(raws, tensors, strict=True):
-            if type(raw) is ResourceVariable:
-                plain.append(raw)
-                values.append(tensor)
-            else:
-                raw.assign(tensor)
-        ops.assign(plain, values)

@@ -17,11 +17,17 @@ eagerly = context.eager_mode
 _READS_PER_OP = 128
 
 
+def has_only_cpus() -> bool:
+    devices = context.context().list_logical_devices()
+    return all(device.device_type == "CPU" for device in devices)
+
+
 def read_variables(raws: Sequence[Any]) -> list[Any]:
     """The values of `ResourceVariable`s, in few ops: each takes those of one device."""
     values = []
-    for _, neighbours in itertools.groupby(raws, operator.attrgetter("_handle.device")):
-        alike = list(neighbours)
+    by_device = itertools.groupby(raws, operator.attrgetter("_handle.device"))
+    is_one_device = len(context.context().list_logical_devices()) == 1
+    for alike in [raws] if is_one_device else (list(group) for _, group in by_device):
         for start in range(0, len(alike), _READS_PER_OP):
             some = alike[start : start + _READS_PER_OP]
             values += execute.execute(

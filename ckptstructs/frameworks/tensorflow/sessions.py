@@ -55,7 +55,7 @@ class InSession(Backend):
         self._session = session
 
     def read(self, variables: Sequence[Any]) -> list[Array]:
-        return list(evaluate(list(map(storage, variables)), self._session))
+        return list(evaluate(list(variables), self._session))
 
     def receive(self, variables: Sequence[Any], specs: Sequence[Spec]) -> Incoming:
         arrays = [spec.empty() for spec in specs]
@@ -66,8 +66,7 @@ class InSession(Backend):
         checks = {
             index: check
             for index, variable in enumerate(variables)
-            if (check := getattr(storage(variable), "_is_initialized_op", None))
-            is not None
+            if (check := getattr(variable, "_is_initialized_op", None)) is not None
         }
         ready = [
             variables[n] for n, is_set in self._session.run(checks).items() if is_set
@@ -87,7 +86,7 @@ def _without_shared_feeds(
     """Variables that were made from one tensor cannot be fed in one run."""
     batch: dict[str, tuple[Any, Array]] = {}
     for variable, array in zip(variables, arrays, strict=True):
-        op = storage(variable).initializer
+        op = variable.initializer
         if op.inputs[1].name in batch:
             yield list(batch.values())
             batch = {}
