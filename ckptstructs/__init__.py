@@ -20,6 +20,7 @@ from ckptstructs.errors import (
 
 if TYPE_CHECKING:
     from ckptstructs.audit.findings import Finding
+    from ckptstructs.checkpoint.listing import named_layers, named_weights
     from ckptstructs.checkpoint.load import load_weights, object_metadata
     from ckptstructs.checkpoint.save import save_weights
     from ckptstructs.containers.list import List
@@ -56,6 +57,8 @@ __all__ = [
     "dot_graph_from_checkpoint",
     "list_objects",
     "load_weights",
+    "named_layers",
+    "named_weights",
     "object_metadata",
     "save_weights",
 ]
@@ -76,6 +79,8 @@ _MODULES = {
     "UniqueNameTracker": "containers.unique_names",
     "dot_graph_from_checkpoint": "formats.dot",
     "load_weights": "checkpoint.load",
+    "named_layers": "checkpoint.listing",
+    "named_weights": "checkpoint.listing",
     "object_metadata": "checkpoint.load",
     "save_weights": "checkpoint.save",
     **dict.fromkeys(_OF_TENSORFLOW, "frameworks.tensorflow.checkpointable"),

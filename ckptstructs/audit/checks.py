@@ -10,10 +10,17 @@ from ckptstructs.frameworks.keras import layers
 from ckptstructs.frameworks.keras.stock_saving import Coverage, is_host, key_of
 from ckptstructs.frameworks.kinds import LAYERS, STRUCTURES, Kind, generation_of
 from ckptstructs.frameworks.walk import Walk
-from ckptstructs.graph.nodes import Node, StackNode, TensorNode, VariableNode
+from ckptstructs.graph.nodes import (
+    Node,
+    OptimizerNode,
+    StackNode,
+    TensorNode,
+    VariableNode,
+)
 from ckptstructs.graph.traversal import holds_required_state, reach
 
-_NOT_WEIGHTS = (Kind.OPTIMIZER, Kind.METRIC, Kind.SEED_GENERATOR)
+_NOT_WEIGHTS = (Kind.OPTIMIZER, Kind.METRIC, Kind.SEED_GENERATOR, Kind.STATE)
+_WHOLES = (*LAYERS, Kind.TORCH_MODULE)
 
 
 def findings_in(root: Any) -> list[Finding]:
@@ -52,7 +59,10 @@ class _Audit:
             )
             added = owner.attribute_names if isinstance(owner, StackNode) else ()
             for attribute, part in owner.children.items():
-                is_checked = is_users or attribute in added
+                # `compile` puts the user's loss on Keras's own models too.
+                is_checked = is_users or attribute in added or attribute == "loss"
+                if isinstance(part, OptimizerNode):
+                    yield from self._schedule(part)
                 for chain in self._chains([part], seen):
                     if is_checked and (finding := self._loss(owner, attribute, chain)):
                         yield finding
@@ -63,13 +73,18 @@ class _Audit:
             if is_users:
                 yield from self._sibling_containers(owner)
 
+    def _schedule(self, optimizer: Node) -> Iterator[Finding]:
+        schedule = optimizer.children.get("learning_rate")
+        if schedule and self._kind(schedule) is Kind.RECORD:
+            yield findings.unsaved_schedule(self._part(schedule))
+
     def _chains(self, chain: list[Node], seen: set[Node]) -> Iterator[list[Node]]:
         """Each way from an attribute, through no layer, to a layer or a tensor."""
         node = chain[-1]
         if node in seen or self._kind(node) in _NOT_WEIGHTS:
             return
         seen.add(node)
-        if isinstance(node, TensorNode) or self._kind(node) in LAYERS:
+        if isinstance(node, TensorNode) or self._kind(node) in _WHOLES:
             yield chain
             return
         for child in node.children.values():
@@ -86,6 +101,8 @@ class _Audit:
             if isinstance(node, VariableNode)
         ]
         if end.kind in LAYERS and end.value.built and not weights:
+            return None
+        if end.kind is Kind.TORCH_MODULE and not weights:
             return None
         is_listed = key_of(end.value) in coverage.listed or (
             bool(weights)

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any, NamedTuple
 
-from ckptstructs.frameworks.kinds import STRUCTURES, Kind, generation_of
+from ckptstructs.frameworks.kinds import STRUCTURES, Kind, generation_of, is_config
 
 UNTRAINED = "it would not be trained"
 UNLISTED = "trainable_variables leaves it out"
@@ -59,6 +59,17 @@ def lost(attribute: str, chain: list[Part], faults: list[str]) -> Finding:
             trackable,
             f"Keras does not see this {type(trackable.value).__name__}",
         )
+    elif config := next((node for node in chain if is_config(node.value)), None):
+        culprit, cause = (
+            end,
+            f"Keras does not look for variables in a {type(config.value).__name__}",
+        )
+        remedy = "Make it with the model's add_weight(...), and pass that in."
+    elif end.kind is Kind.TORCH_MODULE:
+        culprit, cause = end, "Keras does not see a torch module in a list or dict"
+    elif end.kind is Kind.ARRAY:
+        culprit, cause = end, "Keras does not see a torch parameter or buffer"
+        remedy = f"Make {source} with self.add_weight(...)."
     elif is_raw:
         culprit, cause = end, "Keras does not see a raw tf.Variable"
         if end is top:
@@ -74,6 +85,14 @@ def lost(attribute: str, chain: list[Part], faults: list[str]) -> Finding:
         name = (*plain, type(culprit.value))[0].__name__
         cause = f"Keras does not follow what was put in this {name}"
     return Finding(culprit.path, f"{cause}, so {' and '.join(faults)}.", remedy)
+
+
+def unsaved_schedule(schedule: Part) -> Finding:
+    return Finding(
+        schedule.path,
+        f"Keras does not look for variables in a {type(schedule.value).__name__}, so {UNSAVED}.",
+        "Save with ckptstructs.save_weights.",
+    )
 
 
 def swappable_dict(attribute: str, chain: list[Part]) -> Finding:

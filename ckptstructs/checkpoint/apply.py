@@ -35,7 +35,7 @@ def apply(
     plan: Plan,
     live: Walk,
     transfer: Transfer,
-    finish: Callable[[], None],
+    finish: Callable[[], object],
 ) -> None:
     """Loads all that `plan` pairs. `finish` runs once nothing can be undone any more."""
     derived = DerivedState(live, plan.active, plan.loads.keys())
@@ -55,22 +55,22 @@ def apply(
     undo = contextlib.ExitStack()
     try:
         undo.callback(derived.recompute_quietly)
-        for node, state in live.states.items():
-            if node in plan.loads:
-                with _as_disk_failure(file):
-                    arrays = check.arrays_of(file, plan.loads[node][0])
-                undo.callback(
-                    state.write, state.read(transfer.session), transfer.session
-                )
-                state.write(arrays, transfer.session)
         for batch in _batches(first):
             undo.callback(transfer.keep([load.variable for load in batch]))
             _assign(file, batch, transfer)
+        for node, state in live.states.items():
+            if node in plan.loads:
+                undo.callback(state.keep(transfer.session))
+                with _as_disk_failure(file):
+                    state.write(
+                        check.StoredArrays(file, plan.loads[node][0]), transfer.session
+                    )
         derived.recompute()
         with interrupts.held():
             undo.pop_all()
             interrupt = _stream(file, rest, transfer)
             finish()
+            derived.note_as_adapted()
             stale = derived.refresh_traces() if transfer.is_eager else []
     except BaseException:
         with interrupts.held():

@@ -1,14 +1,18 @@
 """Builds the optimizers that a file has state for, as late as a load can."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ckptstructs.frameworks import variables
-from ckptstructs.frameworks.keras import optimizers
+from ckptstructs.frameworks.backend import Action
+from ckptstructs.frameworks.keras import feature_space, optimizers
 from ckptstructs.frameworks.kinds import Kind
+from ckptstructs.frameworks.transfer import Transfer
 from ckptstructs.frameworks.walk import Walk
+from ckptstructs.graph.lookup import Selector
 from ckptstructs.graph.nodes import Node, OptimizerNode
 from ckptstructs.graph.traversal import reach
-from ckptstructs.matching.match import Match
+from ckptstructs.matching.match import Match, Rename
 from ckptstructs.matching.plan import Plan
 
 # Each optimizer, with the variables that it will train.
@@ -24,14 +28,21 @@ def _optimizers_among(nodes: list[Node]) -> list[OptimizerNode]:
 
 
 def arguments_outside(
-    nodes: list[OptimizerNode], rename: dict[str, str], skip: list[str]
-) -> tuple[dict[str, str], list[str]]:
+    nodes: list[OptimizerNode], rename: Rename, skip: Sequence[Selector]
+) -> tuple[Rename, list[Selector]]:
     """Paths to slots mean nothing until the optimizers in `nodes` are built."""
     inside = tuple(f"{node.path}/" for node in nodes)
-    return (
-        {old: new for old, new in rename.items() if not new.startswith(inside)},
-        [path for path in skip if not path.startswith(inside)],
-    )
+    if isinstance(rename, Mapping):
+        rename = {old: new for old, new in rename.items() if not new.startswith(inside)}
+    return rename, [
+        s for s in skip if not (isinstance(s, str) and s.startswith(inside))
+    ]
+
+
+def build_feature_spaces(live: Walk) -> bool:
+    """Returns whether that made any variable."""
+    spaces = filter(feature_space.is_one, live.objects_of(Kind.LAYER))
+    return sum(map(feature_space.build_preprocessors, spaces)) > 0
 
 
 def needed(live: Walk, plan: Plan) -> Builds:
@@ -116,11 +127,36 @@ def build(builds: Builds, session: Any) -> None:
             optimizers.initialize(optimizer, session)
 
 
-def start_missing_averages(builds: Builds, live: Walk, plan: Plan) -> None:
-    """Keras starts an average at step 0 only. Left at zero, it would shrink its weight."""
+def slot_starter(builds: Builds, live: Walk, plan: Plan, transfer: Transfer) -> Action:
+    """Returns what starts each slot that copies its weight, if the file lacks the slot.
+
+    Call this before the load, while such slots still equal their weights, and the result
+    after it. Left as they are, they would pull the weights back to their old values.
+    """
     built = {id(optimizer) for optimizer, _ in builds}
-    for node in _optimizers_among(live.of_kind(Kind.OPTIMIZER)):
-        slots = node.slots if id(live.objects[node]) in built else {}
-        for (name, variable), slot in slots.items():
-            if name == optimizers.AVERAGES and slot not in plan.loads:
-                live.objects[slot].assign(live.objects[variable].numpy())
+    pairs: list[tuple[Any, Any]] = []
+    eager = [] if transfer.session else live.of_kind(Kind.OPTIMIZER)
+    for node in _optimizers_among(eager):
+        by_name: dict[str, list[tuple[Node, Node]]] = {}
+        for (name, variable), slot in node.slots.items():
+            by_name.setdefault(name, []).append((variable, slot))
+        for name, slots in by_name.items():
+            # Keras starts an average at step 0 only. Left at zero, it would shrink its weight.
+            is_average = name == optimizers.AVERAGES and id(live.objects[node]) in built
+            stale = [
+                (live.objects[variable], live.objects[slot])
+                for variable, slot in slots
+                if slot not in plan.loads and (is_average or variable in plan.loads)
+            ]
+            if stale and (is_average or _are_copies(slots, live, transfer)):
+                pairs += stale
+    return lambda: [slot.assign(variable.numpy()) for variable, slot in pairs]
+
+
+def _are_copies(slots: list[tuple[Node, Node]], live: Walk, transfer: Transfer) -> bool:
+    """A weight that is all zeros does not tell, since most slots start at zero."""
+    for pair in slots:
+        weight, slot = transfer.read([live.objects[node] for node in pair])
+        if weight.any():
+            return bool(weight.shape == slot.shape and (weight == slot).all())
+    return False

@@ -1,6 +1,7 @@
 """The first pass of a load: every checksum, and what only the values can tell."""
 
 import warnings
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from ckptstructs.frameworks.backend import Arrays
 from ckptstructs.frameworks.walk import Walk
 from ckptstructs.graph.dtypes import Array, DType, Sort
 from ckptstructs.graph.nodes import Node, StoredNode, VariableNode
+from ckptstructs.matching import explain
 from ckptstructs.matching.plan import Plan
 
 
@@ -19,8 +21,23 @@ def checksums(file: WeightsFile, plan: Plan) -> None:
     file.check(list({key: None for node in nodes for key in node.keys.values()}))
 
 
-def arrays_of(file: WeightsFile, node: StoredNode) -> Arrays:
-    return {suffix: file.read(key) for suffix, key in node.keys.items()}
+class StoredArrays(Mapping[str, Array]):
+    """A stored node's arrays. Each is read when it is asked for, and is the caller's."""
+
+    def __init__(self, file: WeightsFile, node: StoredNode) -> None:
+        self._file, self._keys = file, node.keys
+
+    def __getitem__(self, suffix: str) -> Array:
+        return self._file.read(self._keys[suffix])
+
+    def __contains__(self, suffix: object) -> bool:
+        return suffix in self._keys
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._keys)
+
+    def __len__(self) -> int:
+        return len(self._keys)
 
 
 def objections(
@@ -30,9 +47,9 @@ def objections(
     for ours, saved in plan.loads.items():
         if len(saved) == 1 and ours not in live.states:
             continue
-        arrays = arrays_of(file, saved[0])
+        arrays = StoredArrays(file, saved[0])
         for other in saved[1:]:
-            if not _same(arrays, arrays_of(file, other)):
+            if not _same(arrays, StoredArrays(file, other)):
                 found[ours] = (
                     f"is shared here, but {saved[0].path} and {other.path} differ in "
                     "the file"
@@ -61,8 +78,24 @@ def cast(array: Array, dtype: np.dtype[Any]) -> Array:
         return array.astype(dtype)
 
 
-def warn_of_differences(file: WeightsFile, plan: Plan) -> None:
+def warn_of_differences(
+    file: WeightsFile, plan: Plan, live: Walk, session: Any
+) -> None:
     """Comes before any assignment, since a warning may be turned into an error."""
+    live.warn_of_unsavable(plan.active, "load")
+    for message in explain.cautions(file.name, plan):
+        errors.warn(message)
+    cautions = [
+        f"{node.path} {caution}"
+        for node, state in live.states.items()
+        if node in plan.loads
+        and (caution := state.caution(StoredArrays(file, plan.loads[node][0]), session))
+    ]
+    if cautions:
+        errors.warn(
+            f"Loading {errors.shortened(cautions, 3, '; ')}. To keep it, skip that path."
+        )
+
     lossy = [
         f"{ours.path} ({spec.dtype.name} to {ours.dtype.name})"
         for ours, (theirs, *_) in plan.loads.items()

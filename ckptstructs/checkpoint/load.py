@@ -1,22 +1,24 @@
 """`load_weights`: open, walk, plan, check, apply."""
 
 import gc
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from ckptstructs.checkpoint import building, check, collector
+from ckptstructs.checkpoint import building, check, collector, frozen_weights
 from ckptstructs.checkpoint.apply import apply
 from ckptstructs.errors import LoadReport
 from ckptstructs.formats.bundle import location, object_graph
 from ckptstructs.formats.opening import opened
 from ckptstructs.formats.weights_file import FileGraph, WeightsFile
-from ckptstructs.frameworks.keras import layers
+from ckptstructs.frameworks import older_files
+from ckptstructs.frameworks.keras import frozen, layers
 from ckptstructs.frameworks.kinds import Kind
 from ckptstructs.frameworks.transfer import Transfer
 from ckptstructs.frameworks.walk import Walk
 from ckptstructs.graph import lookup, traversal
+from ckptstructs.graph.lookup import Selector
 from ckptstructs.matching.explain import mismatch_error
-from ckptstructs.matching.match import Match
+from ckptstructs.matching.match import Match, Rename
 from ckptstructs.matching.plan import Plan
 
 
@@ -26,8 +28,8 @@ def load_weights(
     path: location.PathLike,
     *,
     subtree: str | None = None,
-    rename: Mapping[str, str] | None = None,
-    skip: str | Iterable[str] = (),
+    rename: Rename | None = None,
+    skip: Selector | Iterable[Selector] = (),
     allow_missing: bool = False,
     allow_unused: bool = False,
     session: Any = None,
@@ -41,14 +43,16 @@ def load_weights(
     TensorFlow 1.x and Keras 2.
 
     Args:
-        root: A built model, layer, container, `tf.Module` or other trackable, or a
-            dict of them. An optimizer that is not built yet gets built.
+        root: What `save_weights` takes, with its layers built. An optimizer that is
+            not built yet gets built.
         path: A checkpoint's prefix or one of its files, a folder with a `checkpoint`
             file, or a SavedModel folder.
         subtree: The part of the file to load from, such as `"model"`. The file's other
             paths are then relative to it.
-        rename: Maps a path in the file, with all under it, to a path in the root.
-        skip: A path, or several, to leave out on both sides.
+        rename: Maps a path in the file, with all under it, to a path in the root. Or
+            a function that gives the path in the root for that of each tensor.
+        skip: What to leave out on both sides: a path, a compiled pattern that matches
+            whole paths, or several of those.
         allow_missing: Whether the root may have weights that the file lacks.
         allow_unused: Whether the file may have weights that the root lacks.
         session: In graph mode, the session to load into. By default, the default one.
@@ -62,16 +66,20 @@ def load_weights(
         CheckpointError: The file has another format, or an argument names nothing.
         FileNotFoundError: There is no checkpoint at `path`.
     """
-    skip = lookup.as_paths(skip, "skip")
-    rename = dict(rename or {})
-    lookup.as_paths([*rename, *rename.values()], "rename")
+    skip = lookup.as_selectors(skip)
+    if not callable(rename) or isinstance(rename, Mapping):
+        rename = dict(rename or {})
+        lookup.check_paths([*rename, *rename.values()], "rename")
 
     with opened(path) as file:
-        live = Walk(root)
+        live = Walk(root, loading=True)
         saved = _graph_of(file, live, subtree)
         live, plan, builds = _plan_with_optimizers(root, live, saved, rename, skip)
         live.refuse_unsavable(plan.active, "load")
         transfer = Transfer(live.first_variable(plan.active), session)
+        for model in live.models():
+            layers.sync_state(model)
+        plan.note_other_bases(frozen_weights.differing(plan.bases, live, transfer))
         if not plan.fits(allow_missing=allow_missing, allow_unused=allow_unused):
             raise mismatch_error(file.name, plan, allow_missing, allow_unused)
 
@@ -79,22 +87,26 @@ def load_weights(
         plan.mismatched |= check.objections(file, plan, live, transfer.session)
         if plan.mismatched:
             raise mismatch_error(file.name, plan, allow_missing, allow_unused)
-        check.warn_of_differences(file, plan)
+        check.warn_of_differences(file, plan, live, transfer.session)
 
         if builds:
             del live
+            transfer.forget()
             gc.collect(0)  # Frees the trial slots, which are as large as the real ones.
             building.build(builds, transfer.session)
-            live = Walk(root)
+            live = Walk(root, loading=True)
+            other_bases = {node.path for node in plan.other_bases}
             plan = _plan(live, saved, rename, skip)
-        for model in live.models():
-            layers.sync_state(model)
-
-        def finish() -> None:
-            if transfer.session is None:
-                building.start_missing_averages(builds, live, plan)
-
-        apply(file, plan, live, transfer, finish)
+            plan.note_other_bases(
+                [node for node in plan.bases if node.path in other_bases]
+            )
+        apply(
+            file,
+            plan,
+            live,
+            transfer,
+            building.slot_starter(builds, live, plan, transfer),
+        )
     report = plan.report(failed=False)
     traversal.dismantle([*live.nodes, *plan.saved_nodes])
     return report
@@ -121,30 +133,44 @@ def _graph_of(file: WeightsFile, live: Walk, subtree: str | None) -> FileGraph:
         raise object_graph.name_based_error(file)
     if subtree is None:
         return saved
-    [path] = lookup.as_paths([subtree], "subtree")
-    node = lookup.find(saved.root, path, disk_names=True)
+    lookup.check_paths([subtree], "subtree")
+    node = lookup.find(saved.root, subtree, disk_names=True)
     if node is None:
-        raise lookup.no_such_path("subtree", path, "the file", saved.root)
+        raise lookup.no_such_path("subtree", subtree, "the file", saved.root)
     traversal.settle_paths(node)
     return saved._replace(root=node)
 
 
 def _plan(
-    live: Walk, saved: FileGraph, rename: dict[str, str], skip: list[str]
+    live: Walk,
+    saved: FileGraph,
+    rename: Rename,
+    skip: Sequence[Selector],
+    *,
+    is_final: bool = True,
 ) -> Plan:
-    live.excuse_what_a_file_cannot_have(saved.generation)
-    match = Match(live.root, saved.root, rename, skip)
-    return Plan(match, is_old_file=saved.generation is None)
+    older_files.adapt(live, saved)
+    if live.of_kind(Kind.OPTIMIZER):
+        frozen.mark_untrained(live)
+    paths = lookup.expand(skip, live.root, saved.root, must_match=is_final)
+    return Plan(
+        Match(live.root, saved.root, rename, paths), is_old_file=not saved.version
+    )
 
 
 def _plan_with_optimizers(
-    root: Any, live: Walk, saved: FileGraph, rename: dict[str, str], skip: list[str]
+    root: Any, live: Walk, saved: FileGraph, rename: Rename, skip: Sequence[Selector]
 ) -> tuple[Walk, Plan, building.Builds]:
     """Plans as if the optimizers that the file has state for were built already."""
     unbuilt = building.unbuilt_optimizers(live.of_kind(Kind.OPTIMIZER))
-    plan = _plan(live, saved, *building.arguments_outside(unbuilt, rename, skip))
+    outside = building.arguments_outside(unbuilt, rename, skip)
+    plan = _plan(live, saved, *outside, is_final=not unbuilt)
+    if plan.unbuilt and building.build_feature_spaces(live):
+        return _plan_with_optimizers(
+            root, Walk(root, loading=True), saved, rename, skip
+        )
     if not unbuilt:
         return live, plan, []
     builds = building.needed(live, plan)
-    live = Walk(root, building.built_copies(builds))
+    live = Walk(root, building.built_copies(builds), loading=True)
     return live, _plan(live, saved, rename, skip), builds

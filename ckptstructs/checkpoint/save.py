@@ -1,22 +1,24 @@
 """`save_weights`, in two halves: capturing the values, and writing them."""
 
 import dataclasses
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from ckptstructs import threads
-from ckptstructs.checkpoint import collector
+from ckptstructs.checkpoint import collector, frozen_weights
 from ckptstructs.errors import CheckpointError
 from ckptstructs.formats.bundle import commit, location
 from ckptstructs.formats.bundle.encode import Encoding
 from ckptstructs.formats.bundle.writer import Tensor
+from ckptstructs.frameworks.backend import Arrays
 from ckptstructs.frameworks.keras import active, layers
 from ckptstructs.frameworks.kinds import LAYERS, Kind
+from ckptstructs.frameworks.python.snapshot import UnsavableError
 from ckptstructs.frameworks.transfer import Transfer
 from ckptstructs.frameworks.walk import Walk
 from ckptstructs.graph import dtypes, lookup, traversal
+from ckptstructs.graph.lookup import Selector
 from ckptstructs.graph.nodes import Node, VariableNode
 from ckptstructs.matching.explain import HOW_TO_BUILD
 
@@ -26,7 +28,8 @@ def save_weights(
     root: Any,
     path: location.PathLike,
     *,
-    skip: str | Iterable[str] = (),
+    skip: Selector | Iterable[Selector] = (),
+    skip_frozen: bool = False,
     fsync: bool = True,
     session: Any = None,
 ) -> str:
@@ -35,10 +38,13 @@ def save_weights(
     At every instant, `path` holds the whole old checkpoint or the whole new one.
 
     Args:
-        root: A model, layer, container, `tf.Module` or other trackable, or a dict of
-            them. A compiled model's optimizer is saved with it.
+        root: A model, layer, container or module, or a dict that holds those and any
+            other state of a run. A compiled model's optimizer is saved with it.
         path: The prefix of the files to write. Missing folders are made.
-        skip: A path, or several, to leave out, such as `"optimizer"`.
+        skip: What to leave out: a path such as `"optimizer"`, a compiled pattern that
+            matches whole paths, or several of those.
+        skip_frozen: Whether to leave out the weights that training cannot change. The
+            file then loads only where the root has those same weights.
         fsync: Whether to wait until the files would survive a power cut.
         session: In graph mode, the session to read from. By default, the default one.
 
@@ -50,7 +56,7 @@ def save_weights(
         OSError: The files cannot be written. The old checkpoint is kept.
     """
     prefix = location.prefix_to_write(path)
-    capture(root, skip, session).write(prefix, fsync=fsync)
+    capture(root, skip, session, skip_frozen=skip_frozen).write(prefix, fsync=fsync)
     return str(prefix)
 
 
@@ -72,15 +78,28 @@ class Capture:
 
 
 @collector.paused()
-def capture(root: Any, skip: str | Iterable[str] = (), session: Any = None) -> Capture:
+def capture(
+    root: Any,
+    skip: Selector | Iterable[Selector] = (),
+    session: Any = None,
+    *,
+    skip_frozen: bool = False,
+) -> Capture:
     live = Walk(root)
-    nodes = traversal.reach(live.root, _skipped(live.root, skip))
+    skipped = _skipped(live.root, skip)
+    nodes = traversal.reach(live.root, skipped)
     live.refuse_unsavable(nodes, "save")
     transfer = Transfer(live.first_variable(nodes), session)
     _refuse_if_unbuilt(live, nodes)
     for model in live.models():
         layers.sync_state(model)
-    encoding = Encoding(nodes, active.generation())
+    states, unread = _read_states(live, nodes, transfer.session)
+    live.refuse_unsavable(unread, "save")
+    live.warn_of_unsavable(nodes, "save")
+    if unread:
+        nodes = traversal.reach(live.root, skipped | unread)
+    left_out = frozen_weights.left_out(nodes, live, transfer) if skip_frozen else {}
+    encoding = Encoding(nodes, active.generation_in_use(), left_out)
 
     def read(some: list[VariableNode]) -> list[Tensor]:
         arrays = transfer.read([live.objects[node] for node in some])
@@ -96,10 +115,9 @@ def capture(root: Any, skip: str | Iterable[str] = (), session: Any = None) -> C
     at_once = read(jointly) + [
         Tensor(key + suffix, dtypes.of_array(array), array)
         for node, key in encoding.keys.items()
-        if node in live.states
-        for suffix, array in live.states[node].read(transfer.session).items()
+        for suffix, array in states.get(node, {}).items()
     ]
-    sizes = [math.prod(n or 0 for n in v.shape or ()) * v.dtype.width for v in later]
+    sizes = [node.size for node in later]
 
     def batches() -> Iterator[list[Tensor]]:
         yield at_once
@@ -111,9 +129,28 @@ def capture(root: Any, skip: str | Iterable[str] = (), session: Any = None) -> C
     )
 
 
-def _skipped(root: Node, skip: str | Iterable[str]) -> set[Node]:
+def _read_states(
+    live: Walk, nodes: list[Node], session: Any
+) -> tuple[dict[Node, Arrays], set[Node]]:
+    """The arrays of each state, and the states that cannot be read."""
+    found, unread = {}, set()
+    for node in filter(live.states.__contains__, nodes):
+        try:
+            found[node] = live.states[node].read(session)
+        except (MemoryError, OSError):
+            raise
+        except Exception as error:  # A user's own method can raise anything.
+            is_error = node in live.must_be_read
+            if is_error and not isinstance(error, UnsavableError):
+                raise
+            live.report(node, str(error) or repr(error), is_error=is_error)
+            unread.add(node)
+    return found, unread
+
+
+def _skipped(root: Node, skip: Selector | Iterable[Selector]) -> set[Node]:
     found = set()
-    for path in lookup.as_paths(skip, "skip"):
+    for path in lookup.expand(lookup.as_selectors(skip), root):
         if (node := lookup.find(root, path)) is None:
             raise lookup.no_such_path("skip", path, "the root", root)
         found.add(node)

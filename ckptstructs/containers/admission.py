@@ -33,6 +33,14 @@ def objection(value: Any, container: Any) -> str | None:
             f"a value of type {name} cannot be checkpointed. Add a layer, variable, "
             "metric, optimizer, tf.Module or container, and keep other values outside"
         )
+    if kind is Kind.PARAMETER:
+        return (
+            "Keras does not train a bare torch parameter. Wrap it: keras.Variable(...)"
+        )
+    if kind is Kind.TORCH_MODULE:
+        if active.backend() == "torch":
+            return None
+        return f"Keras's {active.backend()} backend cannot train a torch {name}"
     if active.backend() != "tensorflow" and generation_of(value) is None:
         return (
             f"Keras's {active.backend()} backend cannot train a TensorFlow {name}. "

@@ -13,6 +13,18 @@ Entry = TypeVar("Entry")
 _Self = TypeVar("_Self", bound="Container[Any]")
 
 
+class RemovalError(AttributeError, TypeError):
+    """Python raises `TypeError` for this; `tf.contrib` raised `AttributeError`."""
+
+
+class AppendOnly:
+    """What a type checker sees in place of a method that only raises.
+
+    It cannot be called. A method that returned `NoReturn` would not be flagged, and would
+    hide every line after its call from the checker.
+    """
+
+
 @untraced
 class Container(ContainerLayer, Generic[Entry]):
     """Append-only entries under string keys."""

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import operator
 import sys
 from collections.abc import Iterable, Iterator
-from typing import Any, NoReturn, SupportsIndex, overload
+from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex, overload
 
-from ckptstructs.containers.base import Container, Entry
+from ckptstructs.containers.base import AppendOnly, Container, Entry, RemovalError
 from ckptstructs.containers.layer.autograph import untraced
 from ckptstructs.containers.layer.configs import register
 
@@ -20,7 +21,7 @@ class List(Container[Entry]):
 
     Args:
         iterable: The first entries: layers, variables, metrics, optimizers, seed
-            generators, trackables or containers. A tuple becomes a `List`.
+            generators, trackables, torch modules or containers. A tuple becomes a `List`.
 
     Raises:
         ValueError: A value cannot be checkpointed, or is a plain list or dict.
@@ -85,38 +86,62 @@ class List(Container[Entry]):
     def __radd__(self, values: Iterable[Entry]) -> List[Entry]:
         return List([*values, *self])
 
+    def __mul__(self, times: SupportsIndex) -> List[Entry]:
+        return List(list(self) * times)
+
+    __rmul__ = __mul__
+
+    def __imul__(self, times: SupportsIndex) -> List[Entry]:
+        if (count := operator.index(times)) < 1 and self:
+            raise ValueError(
+                f"Cannot multiply a List by {count} in place: it is append-only, and "
+                "that would remove its entries."
+            )
+        self.extend(list(self) * (count - 1))
+        return self
+
     def __setitem__(self, index: SupportsIndex | slice, value: Entry) -> None:
         # `rows[0] += [layer]` ends by assigning the entry to its own place.
         if isinstance(index, slice) or self[index] is not value:
             _refuse(f"replace entry {index}")
 
-    def __delitem__(self, index: SupportsIndex | slice) -> NoReturn:
-        _refuse(f"remove entry {index}")
+    if TYPE_CHECKING:
+        __delitem__: AppendOnly
+        pop: AppendOnly
+        remove: AppendOnly
+        clear: AppendOnly
+        insert: AppendOnly
+        sort: AppendOnly
+        reverse: AppendOnly
+    else:
 
-    def pop(self, index: SupportsIndex = -1) -> NoReturn:
-        _refuse(f"remove entry {index}")
+        def __delitem__(self, index: SupportsIndex | slice) -> NoReturn:
+            _refuse(f"remove entry {index}")
 
-    def remove(self, value: object) -> NoReturn:
-        _refuse("remove an entry")
+        def pop(self, index: SupportsIndex = -1) -> NoReturn:
+            _refuse(f"remove entry {index}")
 
-    def clear(self) -> NoReturn:
-        _refuse("remove the entries")
+        def remove(self, value: object) -> NoReturn:
+            _refuse("remove an entry")
 
-    def insert(self, index: SupportsIndex, value: object) -> NoReturn:
-        _refuse(f"insert before entry {index}")
+        def clear(self) -> NoReturn:
+            _refuse("remove the entries")
 
-    def sort(self, **_: object) -> NoReturn:
-        _refuse("reorder the entries")
+        def insert(self, index: SupportsIndex, value: object) -> NoReturn:
+            _refuse(f"insert before entry {index}")
 
-    def reverse(self) -> NoReturn:
-        _refuse("reorder the entries")
+        def sort(self, **_: object) -> NoReturn:
+            _refuse("reorder the entries")
+
+        def reverse(self) -> NoReturn:
+            _refuse("reorder the entries")
 
     def _label(self, key: str) -> str:
         return f"entry {key}"
 
 
 def _refuse(action: str) -> NoReturn:
-    raise TypeError(
+    raise RemovalError(
         f"Cannot {action}: a List is append-only, so that each position names one "
         "object in every checkpoint. Build a new List with the entries that you want."
     )

@@ -3,20 +3,16 @@
 from __future__ import annotations
 
 from collections import abc
-from collections.abc import Iterator
-from typing import Any, NoReturn, TypeVar, overload
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, overload
 
 import six
 
-from ckptstructs.containers.base import Container, Entry
+from ckptstructs.containers.base import AppendOnly, Container, Entry, RemovalError
 from ckptstructs.containers.layer.autograph import untraced
 from ckptstructs.containers.layer.configs import register
 
 _Default = TypeVar("_Default")
-
-
-class RemovalError(AttributeError, TypeError):
-    """Python raises `TypeError` for this; `tf.contrib` raised `AttributeError`."""
 
 
 @register
@@ -35,6 +31,17 @@ class Mapping(Container[Entry]):
         TypeError: A key is not a string.
         ValueError: A value cannot be checkpointed, or a key already has another.
     """
+
+    @overload
+    def __init__(self, /, **kwargs: Entry) -> None: ...
+
+    @overload
+    def __init__(
+        self,
+        entries: abc.Mapping[str, Entry] | Mapping[Entry] | Iterable[tuple[str, Entry]],
+        /,
+        **kwargs: Entry,
+    ) -> None: ...
 
     def __init__(self, /, *args: Any, **kwargs: Entry) -> None:
         super().__init__()
@@ -113,17 +120,24 @@ class Mapping(Container[Entry]):
         self.update(other)
         return self
 
-    def __delitem__(self, key: str) -> NoReturn:
-        _refuse(f"entry {key!r}")
+    if TYPE_CHECKING:
+        __delitem__: AppendOnly
+        pop: AppendOnly
+        popitem: AppendOnly
+        clear: AppendOnly
+    else:
 
-    def pop(self, key: str, default: object = None) -> NoReturn:
-        _refuse(f"entry {key!r}")
+        def __delitem__(self, key: str) -> NoReturn:
+            _refuse(f"entry {key!r}")
 
-    def popitem(self) -> NoReturn:
-        _refuse("an entry")
+        def pop(self, key: str, default: object = None) -> NoReturn:
+            _refuse(f"entry {key!r}")
 
-    def clear(self) -> NoReturn:
-        _refuse("the entries")
+        def popitem(self) -> NoReturn:
+            _refuse("an entry")
+
+        def clear(self) -> NoReturn:
+            _refuse("the entries")
 
 
 def checked_key(key: Any) -> str:

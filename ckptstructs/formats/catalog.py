@@ -7,7 +7,13 @@ from typing import NamedTuple
 from ckptstructs.formats.weights_file import WeightsFile
 from ckptstructs.graph import paths
 from ckptstructs.graph.dtypes import DType, Shape
-from ckptstructs.graph.nodes import Node, OptimizerNode, StackNode, StoredNode
+from ckptstructs.graph.nodes import (
+    DESCRIPTION,
+    Node,
+    OptimizerNode,
+    StackNode,
+    StoredNode,
+)
 from ckptstructs.graph.traversal import holds_required_state, reach, tensors_among
 
 
@@ -26,7 +32,7 @@ def tensors_in(file: WeightsFile) -> list[Tensor]:
     named: dict[str, tuple[str, Hashable]] = {}
     for node, identity in _identities(file.graph().root).items():
         for suffix, key in node.keys.items() if isinstance(node, StoredNode) else ():
-            named[key] = (node.path + paths.escape(suffix), (identity, suffix))
+            named[key] = (node.path + _shown(suffix), (identity, suffix))
     specs = file.tensors
     for key in sorted(specs.keys() - named.keys()):
         if not is_description(key):
@@ -35,6 +41,13 @@ def tensors_in(file: WeightsFile) -> list[Tensor]:
         Tensor(path, key, specs[key].dtype, specs[key].shape, specs[key].size, identity)
         for key, (path, identity) in named.items()
     ]
+
+
+def _shown(suffix: str) -> str:
+    """That of an array in nested state is a path already."""
+    if suffix.startswith("/"):
+        return paths.printable(suffix)
+    return "" if suffix == DESCRIPTION else paths.escape(suffix)
 
 
 def is_description(key: str) -> bool:

@@ -2,6 +2,7 @@
 
 import graphviz
 
+from ckptstructs.errors import shortened
 from ckptstructs.formats.bundle import location
 from ckptstructs.formats.opening import opened
 from ckptstructs.graph import paths
@@ -27,7 +28,8 @@ def dot_graph_from_checkpoint(path: location.PathLike) -> str:
     for node in nodes:
         if isinstance(node, StoredNode):
             specs = (file.tensors[key] for key in node.keys.values())
-            label = ", ".join(f"{spec.dtype.name} {spec.shape}" for spec in specs)
+            label = shortened([f"{spec.dtype.name} {spec.shape}" for spec in specs])
+            label = label or "frozen, and left out"
             picture.node(ids[node], label, shape="box", height="0.25", style="rounded")
         else:
             picture.node(ids[node], "", shape="point", width="0.12")

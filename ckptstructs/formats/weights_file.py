@@ -17,11 +17,13 @@ class FileGraph(NamedTuple):
     Attributes:
         generation: The Keras that ckptstructs wrote it on. None for other writers.
         is_name_based: Whether it is only the tree of the tensors' names.
+        version: That of our format, or 0 for other writers.
     """
 
     root: Node
     generation: int | None = None
     is_name_based: bool = False
+    version: int = 0
 
 
 class WeightsFile(abc.ABC):

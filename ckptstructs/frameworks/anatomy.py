@@ -14,12 +14,14 @@ from ckptstructs.frameworks.kinds import (
     generation_of,
     kind_of,
 )
+from ckptstructs.frameworks.torch import registry
 
 Parts = list[tuple[str, Any]]
 
 # Where a `Checkpointable` lists the attributes that were given as `NoDependency`.
 EXEMPT = "_ckptstructs_exempt"
-_LEAVES = (Kind.VARIABLE, Kind.STATE, Kind.STATELESS)
+_LEAVES = (Kind.VARIABLE, Kind.ARRAY, Kind.PARAMETER, Kind.STATE, Kind.STATELESS)
+_TORCH_REGISTRIES = ("_modules", "_parameters", "_buffers")
 _WRAPPED_BY_TENSORFLOW = (list, tuple, dict, OrderedDict)
 
 
@@ -31,7 +33,13 @@ def parts(value: Any, without: frozenset[str] = frozenset()) -> Parts:
     if kind in _LEAVES:
         return []
     if kind in STRUCTURES:
-        named = _items(value, kind)
+        named = items(value, kind)
+    elif kind is Kind.TORCH_MODULE:
+        named = list(registry.registered(value).items())
+        # torch does not look into a plain list or dict, but what is there still counts.
+        named += [
+            item for item in vars(value).items() if item[0] not in _TORCH_REGISTRIES
+        ]
     elif generation_of(value) == 3:
         named = keras3_attributes.of(value, without)
     else:
@@ -86,11 +94,11 @@ def _members(structure: Any, kind: Kind) -> Any:
     if kind is Kind.DICT:
         return structure.values()
     if kind is Kind.RECORD:
-        return [member for _, member in _items(structure, kind)]
+        return [member for _, member in items(structure, kind)]
     return structure
 
 
-def _items(structure: Any, kind: Kind) -> Parts:
+def items(structure: Any, kind: Kind) -> Parts:
     if kind is Kind.DICT:
         return [(key_name(key), member) for key, member in structure.items()]
     if kind is not Kind.RECORD:
@@ -143,4 +151,7 @@ def _is_beyond_tensorflow(value: Any) -> bool:
     """What TensorFlow can track, but has not, was exempted on purpose."""
     if type(value) in _WRAPPED_BY_TENSORFLOW:
         return False
-    return generation_of(value) == 3 or kind_of(value) in STRUCTURES
+    return generation_of(value) == 3 or kind_of(value) in (
+        *STRUCTURES,
+        Kind.TORCH_MODULE,
+    )

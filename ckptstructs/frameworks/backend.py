@@ -5,16 +5,16 @@ A `Backend` serves variables, whose shapes are known and which come in thousands
 """
 
 import abc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ckptstructs.formats.bundle.keys import VALUE
 from ckptstructs.graph import dtypes
 from ckptstructs.graph.dtypes import Array, Spec
 
-Action = Callable[[], None]
+Action = Callable[[], object]
 # Arrays by the suffix that their key has in a checkpoint.
-Arrays = dict[str, Array]
+Arrays = Mapping[str, Array]
 
 
 class Incoming(NamedTuple):
@@ -49,10 +49,14 @@ class Backend(abc.ABC):
 
 
 class State(abc.ABC):
-    """State that is not a variable: a table, or what a preprocessing layer has learned."""
+    """State that is not a variable: a table, a vocabulary, a generator, a counter."""
 
     # The attribute name that TensorFlow's own checkpoints give this state.
     attribute = VALUE
+    # Whether a save must fail if it cannot be read, and not merely warn.
+    is_essential = True
+    # Whether `write` looks at its owner's variables, which must then be loaded first.
+    reads_variables = False
 
     def __init__(self, owner: Any) -> None:
         self.owner = owner
@@ -69,6 +73,15 @@ class State(abc.ABC):
         if _layout(arrays) != _layout(own):
             return f"holds {_layout(arrays)} in the file, {_layout(own)} here"
         return None
+
+    def caution(self, arrays: Arrays, session: Any) -> str | None:
+        """What the user should know before `arrays` are written here, if anything."""
+        return None
+
+    def keep(self, session: Any) -> Action:
+        """Returns what puts the present state back."""
+        present = self.read(session)
+        return lambda: self.write(present, session)
 
     def is_config_in_old_files(self) -> bool:
         """Whether TensorFlow's own savers leave it out, as the layer's config has it."""

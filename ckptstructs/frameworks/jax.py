@@ -46,10 +46,8 @@ class _Jax(Backend):
             for variable, value in zip(variables, _put(arrays, places), strict=True):
                 if has_own_assign(variable):
                     variable.assign(value)
-                else:
-                    variable._value = (
-                        value  # `assign` would undo a sharding set by hand.
-                    )
+                else:  # `assign` would undo a sharding set by hand.
+                    variable._value = value
 
         return Incoming(arrays, assign)
 
@@ -78,6 +76,36 @@ def backend_for(variable: Any) -> Backend | None:
     value = variable._value
     is_usual = isinstance(value, jax.Array) and value.dtype == dtype_of(variable).numpy
     return _JAX if is_usual else None
+
+
+def to_numpy(value: Any) -> tuple[str, Array]:
+    """What sort of array it is, and its values. A random key is of its generator's sort."""
+    sort = "jax"
+    if _is_key(value):
+        sort, value = (
+            f"jax key {jax.random.key_impl(value)}",
+            jax.random.key_data(value),
+        )
+    return sort, np.asarray(value if _is_in_host_memory(value) else _twin(value))
+
+
+def from_numpy(sort: str, array: Array, like: Any) -> Any:
+    """On the devices of `like`, if that is a JAX array that this one can be laid out as."""
+    if isinstance(like, jax.Array) and _is_key(like):
+        like = jax.random.key_data(like)
+    if isinstance(like, jax.Array) and (
+        like.shape == array.shape or len(like.devices()) == 1
+    ):
+        array = array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
+        [value] = _put([array], [_place_of(like)])
+    else:
+        value = jax.device_put(array)
+    generator = sort.removeprefix("jax key ")
+    return value if sort == "jax" else jax.random.wrap_key_data(value, impl=generator)
+
+
+def _is_key(value: Any) -> bool:
+    return bool(jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key))
 
 
 @functools.lru_cache

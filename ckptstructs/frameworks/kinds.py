@@ -10,11 +10,15 @@ from typing import Any, NamedTuple
 
 from ckptstructs.frameworks import uses_tensorflow
 from ckptstructs.frameworks.backend import State
+from ckptstructs.frameworks.held import HeldArray
 
 
 class Kind(enum.IntEnum):  # An Enum's hash is slow Python code.
     VARIABLE = enum.auto()
     STATE = enum.auto()  # One of our own `State` objects.
+    ARRAY = enum.auto()  # One of our own `HeldArray` objects.
+    PARAMETER = enum.auto()  # That of torch.
+    TORCH_MODULE = enum.auto()
     CONTAINER = enum.auto()
     LAYER = enum.auto()
     METRIC = enum.auto()
@@ -24,7 +28,7 @@ class Kind(enum.IntEnum):  # An Enum's hash is slow Python code.
     SEQUENCE = enum.auto()
     DICT = enum.auto()
     SET = enum.auto()
-    RECORD = enum.auto()  # A dataclass or a SimpleNamespace.
+    RECORD = enum.auto()  # A dataclass, a SimpleNamespace, a loss, a schedule.
     STATELESS = enum.auto()
 
 
@@ -69,12 +73,17 @@ _KERAS_CLASSES = {
     "optimizers.optimizer._BaseOptimizer": _Identity(Kind.OPTIMIZER, 2),
     "legacy.optimizer_v2.OptimizerV2": _Identity(Kind.OPTIMIZER, 2),
 }
+_TORCH_CLASSES = {
+    "torch.nn.modules.module.Module": Kind.TORCH_MODULE,
+    "torch.nn.parameter.Parameter": Kind.PARAMETER,
+}
 _STRUCTURE_CLASSES: tuple[tuple[Any, Kind], ...] = (
     ((list, tuple, collections.deque, collections.UserList), Kind.SEQUENCE),
     ((dict, collections.UserDict, types.MappingProxyType), Kind.DICT),
 )
 _OTHER_CLASSES: tuple[tuple[Any, Kind], ...] = (
     (State, Kind.STATE),
+    (HeldArray, Kind.ARRAY),
     (type, Kind.STATELESS),
     (abc.Set, Kind.SET),
     (types.SimpleNamespace, Kind.RECORD),
@@ -115,7 +124,24 @@ def _identify(value: Any) -> _Identity:
     ):
         if isinstance(value, classes):
             return _Identity(kind)
-    return _Identity(Kind.RECORD if dataclasses.is_dataclass(value) else Kind.STATELESS)
+    for base in type(value).__mro__:
+        if (name := f"{base.__module__}.{base.__name__}") in _TORCH_CLASSES:
+            return _Identity(_TORCH_CLASSES[name])
+    is_record = dataclasses.is_dataclass(value) or _is_saveable(value)
+    return _Identity(Kind.RECORD if is_record else Kind.STATELESS)
+
+
+def is_config(value: Any) -> bool:
+    """Whether it is a loss, a schedule or the like: config, which may yet hold variables."""
+    return kind_of(value) is Kind.RECORD and _is_saveable(value)
+
+
+def _is_saveable(value: Any) -> bool:
+    return any(
+        base.__name__ in ("Loss", "LearningRateSchedule", "KerasSaveable")
+        and base.__module__.startswith(KERAS_PACKAGES)
+        for base in type(value).__mro__
+    )
 
 
 # A walk asks about every attribute of every layer, so answers are kept by type.

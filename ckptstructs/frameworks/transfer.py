@@ -31,6 +31,10 @@ class Transfer:
             self._in_session = sessions.InSession(self.session)
         self._found: dict[int, tuple[Backend, Any]] = {}
 
+    def forget(self) -> None:
+        """Lets go of the variables that it has served."""
+        self._found.clear()
+
     def _backend_of(self, variable: Any) -> tuple[Backend, Any]:
         """The backend, and what it takes for `variable`: for TensorFlow, its storage."""
         if found := self._found.get(id(variable)):
@@ -94,10 +98,15 @@ class Transfer:
 
 _THROUGH_KERAS = ThroughKeras()
 # Each has a function `backend_for`, which gives None for a variable that it cannot serve.
-_ADAPTERS = {"tensorflow": "tensorflow.eager", "jax": "jax", "torch": "torch"}
+_ADAPTERS = {
+    "tensorflow": "tensorflow.eager",
+    "jax": "jax",
+    "torch": "torch.tensors",
+    "numpy": "python.arrays",
+}
 
 
 @functools.cache
-def _adapter(keras_backend: str) -> Any:
-    name = _ADAPTERS.get(keras_backend)
+def _adapter(framework: str) -> Any:
+    name = _ADAPTERS.get(framework)
     return name and importlib.import_module(f"ckptstructs.frameworks.{name}")

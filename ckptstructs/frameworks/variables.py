@@ -4,15 +4,28 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from ckptstructs.frameworks.held import HeldArray
 from ckptstructs.frameworks.keras import active
 from ckptstructs.frameworks.kinds import KERAS_PACKAGES, Kind, generation_of, kind_of
 from ckptstructs.graph import dtypes
 from ckptstructs.graph.dtypes import DType
 
 
+def _wraps_its_value(variable: Any) -> bool:
+    return generation_of(variable) == 3 or type(variable) is HeldArray
+
+
+def storage_id(value: Any, kind: Kind) -> int:
+    """The id of `value`, but one and the same for a torch tensor and all that wraps it."""
+    if kind is Kind.VARIABLE:
+        inner = value.__dict__.get("_value")
+        return id(inner if kind_of(inner) is Kind.PARAMETER else value)
+    return id(value._value if kind is Kind.ARRAY and not value.place else value)
+
+
 def storage(variable: Any) -> Any:
     """The `tf.Variable` that holds the value, or None on JAX and torch."""
-    if generation_of(variable) == 3:
+    if _wraps_its_value(variable):
         raw = variable._value
         return raw if kind_of(raw) is Kind.VARIABLE else None
     # Under mixed precision, Keras 2 wraps each variable in one that casts.
@@ -22,19 +35,19 @@ def storage(variable: Any) -> Any:
 def identity(variable: Any) -> Any:
     """Equal for all objects that share one storage. Keras 2's optimizers key on it."""
     raw = storage(variable)
-    return id(variable) if raw is None else raw._unique_id
+    return storage_id(variable, kind_of(variable)) if raw is None else raw._unique_id
 
 
 def describe(variable: Any) -> tuple[DType, tuple[int | None, ...] | None, str]:
     """Its type, its shape and its short name."""
-    if generation_of(variable) == 3:
+    if _wraps_its_value(variable):
         return dtypes.named(variable._dtype), tuple(variable._shape), variable.name
     shape = None if variable.shape.rank is None else tuple(variable.shape.as_list())
     return dtype_of(variable), shape, short_name(variable)
 
 
 def dtype_of(variable: Any) -> DType:
-    if generation_of(variable) == 3:
+    if _wraps_its_value(variable):
         return dtypes.named(variable._dtype)
     return dtypes.named(storage(variable).dtype.base_dtype.name)
 
@@ -45,7 +58,7 @@ def short_name(variable: Any) -> str:
 
 def backend_name(variable: Any) -> str:
     """The framework that holds the value of a variable that is not TensorFlow's."""
-    return active.backend()
+    return variable.framework if type(variable) is HeldArray else active.backend()
 
 
 def replicas(raw: Any) -> list[Any]:
@@ -68,7 +81,7 @@ def has_own_assign(variable: Any) -> bool:
 def _class_overrides_assign(cls: type) -> bool:
     methods = (getattr(cls, name, None) for name in ("assign", "_direct_assign"))
     # With Flax NNX, `_value` is a property that keeps a second copy in step.
-    return hasattr(cls, "_value") or any(
+    return (hasattr(cls, "_value") and cls is not HeldArray) or any(
         method and not method.__module__.startswith((*KERAS_PACKAGES, "tensorflow."))
         for method in methods
     )

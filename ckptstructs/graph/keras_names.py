@@ -9,6 +9,8 @@ RENAMED = {
 LOOKUP_SCRATCH = frozenset(
     {"token_counts", "token_document_counts", "num_documents", "idf_weights"}
 )
+# What preprocessing layers learn, whose size is no mark of the layer.
+LEARNED = ("vocabulary", "bin_boundaries")
 # The built-in layers that can hold state. Keras makes up their names from these.
 LAYERS_WITH_STATE = frozenset(
     """

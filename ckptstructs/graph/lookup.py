@@ -1,12 +1,16 @@
 """From a path that a user gives to its node."""
 
 import difflib
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator, Sequence
 
 from ckptstructs.errors import ArgumentError
 from ckptstructs.graph import paths
 from ckptstructs.graph.nodes import Node, OptimizerNode, StackNode
 from ckptstructs.graph.traversal import reach
+
+# A path, or a pattern that matches whole paths.
+Selector = str | re.Pattern[str]
 
 
 def find(root: Node, path: str, *, disk_names: bool = False) -> Node | None:
@@ -17,18 +21,53 @@ def find(root: Node, path: str, *, disk_names: bool = False) -> Node | None:
         if child is None and disk_names and isinstance(node, StackNode):
             child = node.stack.get(name)
         if child is None and name:  # A stray slash is no key, unless it is one.
-            slots = node.slots.values() if isinstance(node, OptimizerNode) else ()
-            return next((slot for slot in slots if slot.path == path), None)
+            # `backbone` is often a property, and `_backbone` what holds the layer.
+            child = node.aliases.get(name) or node.children.get(f"_{name}")
+            if not child:
+                slots = node.slots_by_path if isinstance(node, OptimizerNode) else {}
+                return slots.get(path)
         node = child or node
     return node
 
 
-def as_paths(argument: str | Iterable[str] | None, name: str) -> list[str]:
-    listed = [argument] if isinstance(argument, str) else list(argument or ())
-    for path in listed:
-        if not isinstance(path, str):
-            raise TypeError(f"{name} takes paths like 'heads/depth', not {path!r}.")
+def as_selectors(skip: Selector | Iterable[Selector] | None) -> list[Selector]:
+    listed = [skip] if isinstance(skip, str | re.Pattern) else list(skip or ())
+    check_paths([s.pattern if isinstance(s, re.Pattern) else s for s in listed], "skip")
     return listed
+
+
+def check_paths(given: Iterable[object], argument: str) -> None:
+    for path in given:
+        if not isinstance(path, str):
+            raise TypeError(f"{argument} takes paths like 'heads/depth', not {path!r}.")
+
+
+def expand(
+    skip: Sequence[Selector], *roots: Node, must_match: bool = True
+) -> list[str]:
+    """Puts the paths that a pattern matches under any of `roots` in its place."""
+    found = [selector for selector in skip if isinstance(selector, str)]
+    if patterns := [selector for selector in skip if isinstance(selector, re.Pattern)]:
+        known = dict.fromkeys(path for root in roots for path in _all_paths(root))
+        for pattern in patterns:
+            matching = list(filter(pattern.fullmatch, known))
+            if must_match and not matching:
+                example = paths.quoted(max(known, key=len, default=""))
+                raise ArgumentError(
+                    f"skip has {pattern!r}, which matches no path. It must match the "
+                    f"whole of one, such as {example}."
+                )
+            found += matching
+    return found
+
+
+def _all_paths(root: Node) -> Iterator[str]:
+    """A shared node has one for each edge that leads to it."""
+    for node in reach(root):
+        above = "" if node is root else f"{node.path}/"
+        yield from (above + paths.escape(name) for name in node.children)
+        if isinstance(node, OptimizerNode):
+            yield from node.slots_by_path
 
 
 def no_such_path(argument: str, path: str, where: str, *roots: Node) -> ArgumentError:

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+import math
+from collections.abc import Collection, Mapping, Sequence
+from typing import cast
 
 from ckptstructs.errors import CheckpointError
 from ckptstructs.graph import paths
-from ckptstructs.graph.dtypes import DType, Spec
+from ckptstructs.graph.dtypes import DType, Shape, Spec
 from ckptstructs.graph.labels import Label, Place
+from ckptstructs.graph.wiring import Call
 
 MAX_DEPTH = 200
 MAX_NODES = 1_000_000
+# The suffix of the JSON that describes nested Python state, among the keys of its arrays.
+DESCRIPTION = "-json"
 
 
 class Node:
@@ -22,6 +27,10 @@ class Node:
     _path: str | None = None
     # The edges whose state need not have a counterpart on the other side.
     optional: frozenset[str] = frozenset()
+    # Those among them for which a load then warns.
+    lenient: frozenset[str] = frozenset()
+    # Further names that a path may use, since earlier releases did.
+    aliases: Mapping[str, Node] = {}
 
     def __init__(self, children: dict[str, Node] | None = None) -> None:
         self.children = children or {}
@@ -44,7 +53,13 @@ class Node:
         """`layer_with_weights-N` or the like, if its parent stacks this layer."""
         if not isinstance(self.parent, StackNode):
             return None
-        return next((e for e, n in self.parent.stack.items() if n is self), None)
+        return self.parent.edges.get(self)
+
+    def excuse(self, *names: str, with_warning: bool = False) -> None:
+        """Lets the state under these edges be on one side only."""
+        self.optional = self.optional.union(names)
+        if with_warning:
+            self.lenient = self.lenient.union(names)
 
     def place(self, parent: Node | None, name: str, path: str | None = None) -> None:
         self.parent, self.name, self._path = parent, name, path
@@ -57,7 +72,7 @@ class Node:
 
 
 class TensorNode(Node):
-    """A node that holds values itself: one of the three below."""
+    """A node that holds values itself: one of those below."""
 
 
 class VariableNode(TensorNode):
@@ -66,13 +81,24 @@ class VariableNode(TensorNode):
     Attributes:
         shape: None if even its rank may change, and with None for each size that may.
         own_name: The name that it was made with, less any scope.
+        is_frozen: Whether no optimizer would be given it now.
+        is_per_batch: Whether its shape follows the batch size, as an RNN's states do.
     """
+
+    is_frozen = False
+    is_per_batch = False
 
     def __init__(
         self, dtype: DType, shape: tuple[int | None, ...] | None, own_name: str = ""
     ) -> None:
         self.children = {}
         self.dtype, self.shape, self.own_name = dtype, shape, own_name
+
+    @property
+    def size(self) -> int:
+        """In bytes, or 0 if its shape may change."""
+        known = self.shape is not None and None not in self.shape
+        return math.prod(cast(Shape, self.shape)) * self.dtype.width if known else 0
 
 
 class StateNode(TensorNode):
@@ -104,12 +130,22 @@ class StoredNode(TensorNode):
         self.shape = spec.shape if spec else None
 
 
+class LeftOutNode(StoredNode):
+    """A frozen weight, of which the file holds just the checksum."""
+
+    def __init__(self, spec: Spec, checksum: int) -> None:
+        super().__init__({}, spec)
+        self.checksum = checksum
+
+
 class LayerNode(Node):
     """A Keras layer. In a file, only those of a stack are known to be layers."""
 
     label = Label(None)
     is_built = True
     is_model = False
+    # Whether it had weights, and the save that wrote this file skipped them.
+    is_left_out = False
 
 
 class StackNode(LayerNode):
@@ -118,18 +154,22 @@ class StackNode(LayerNode):
     Attributes:
         stack: The layers in order, each under its edge name on disk.
         attribute_names: Which of the children are attributes.
-        places: Where each layer stands, if the model is known to be Functional.
+        wiring: Its calls. Only a file from format version 2 on has them.
+        places: What format version 1 had in place of that, for a Functional model.
     """
 
     is_model = True
     is_sequential = False
     stack: Mapping[str, LayerNode] = {}
+    edges: Mapping[Node, str] = {}  # The other way round.
     attribute_names: Collection[str] = ()
+    wiring: Sequence[Call] = ()
     places: Mapping[LayerNode, Place] = {}
 
     def stack_layers(self, layers: Mapping[str, LayerNode]) -> None:
         """Makes each layer a child by its own name, where that is known and free."""
         self.stack, attributes, self.children = layers, self.children, {}
+        self.edges = {layer: edge for edge, layer in reversed(list(layers.items()))}
         for edge, layer in layers.items():
             name = layer.label.name
             taken = (
@@ -153,11 +193,18 @@ class OptimizerNode(Node):
     is_built = True
     slots: Mapping[tuple[str, Node], Node] = {}
     hyperparameters: Mapping[str, float] = {}
+    # Two indexes, which `place_slots` makes.
+    slots_by_path: Mapping[str, Node] = {}
+    variable_of: Mapping[Node, Node] = {}
 
     def place_slots(self) -> None:
         above = f"{self.path}/" if self.parent else ""
         for (name, variable), slot in self.slots.items():
             slot.place(self, name, f"{above}{paths.escape(name)}/{variable.path}")
+        self.slots_by_path = {slot.path: slot for slot in self.slots.values()}
+        self.variable_of = {
+            slot: variable for (_, variable), slot in self.slots.items()
+        }
 
 
 def check_count(count: int) -> None:

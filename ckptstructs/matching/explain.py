@@ -38,6 +38,32 @@ def mismatch_error(
     return MismatchError("\n".join(lines), report)
 
 
+def cautions(name: str, plan: Plan) -> Iterator[str]:
+    """What to warn of in a load that goes ahead."""
+    active = set(plan.active)
+    here = [node.path for node in plan.one_sided if node in active]
+    there = [plan.file_path(node) for node in plan.one_sided if node not in active]
+    sides = {
+        "is not in the file, and keeps its value": here,
+        "is only in the file": there,
+    }
+    if told := [
+        f"{shortened(paths)} {where}" for where, paths in sides.items() if paths
+    ]:
+        yield f"In loading {name}, {'; '.join(told)}. If that is meant, pass it to skip."
+    if unsure := [node.path for node in plan.match.unsure if node in active]:
+        yield (
+            f"{shortened(unsure)} have look-alikes, and {name} does not tell for sure "
+            "which is which, so they go by position. If they have changed places, "
+            "pass rename={...}."
+        )
+    if reordered := [node.path for node in plan.match.reordered if node in active]:
+        yield (
+            f"The input of {shortened(reordered)} is concatenated in another order than "
+            f"in {name}, so its weights will not mean what they did."
+        )
+
+
 def _advice(
     plan: Plan, missing: Sequence[Node], unused: Sequence[Node]
 ) -> Iterator[str]:
@@ -48,7 +74,13 @@ def _advice(
     if subtree := _likely_subtree(match) if not plan.loads_a_weight else None:
         yield f"The model seems to sit further down. Pass subtree={quoted(subtree)}."
         return
-    for alternative in plan.ambiguous.values():
+    if plan.other_bases and missing:
+        yield (
+            "The file was saved with skip_frozen=True, on frozen weights other than "
+            "these. Load that base first. To use this one anyway, pass allow_missing=True."
+        )
+        return
+    for alternative in list(plan.ambiguous.values())[:2]:
         contested = {layer for both in alternative for layer in both}
         positional = [both for both in match.pairs if not contested.isdisjoint(both)]
         yield (
@@ -65,7 +97,12 @@ def _advice(
     if not plan.loads_a_weight and not plan.mismatched:
         yield "No weight in the file has a place in the root."
         return
-    misfits = [_layer_of(node) for node in plan.mismatched]
+    leaves = {
+        node
+        for node in plan.active
+        if all(isinstance(child, TensorNode) for child in node.children.values())
+    }
+    misfits = [_layer_of(node, leaves) for node in plan.mismatched]
     parts = [n.path for n in (*ours, *misfits)] + [plan.file_path(n) for n in theirs]
     parts = list(dict.fromkeys(parts))
     flags = ["allow_missing=True"] * bool(missing) + ["allow_unused=True"] * bool(
@@ -88,7 +125,8 @@ def _advice(
 
 def _rename(pairs: Iterable[tuple[Node, Node]]) -> str:
     items = [f"{quoted(theirs.path)}: {quoted(ours.path)}" for ours, theirs in pairs]
-    return f"rename={{{', '.join(items)}}}"
+    more = ", ..." if items[_MOST_SUGGESTED:] else ""
+    return f"rename={{{', '.join(items[:_MOST_SUGGESTED])}{more}}}"
 
 
 def _whole_parts(tensors: Sequence[Node], match: Match) -> list[Node]:
@@ -106,21 +144,20 @@ def _whole_parts(tensors: Sequence[Node], match: Match) -> list[Node]:
 
 
 def _variable_served_by(node: Node) -> Node | None:
-    slots = node.parent.slots if isinstance(node.parent, OptimizerNode) else {}
-    return next((v for (_, v), slot in slots.items() if slot is node), None)
+    above = node.parent
+    return above.variable_of.get(node) if isinstance(above, OptimizerNode) else None
 
 
-def _layer_of(node: Node) -> Node:
+def _layer_of(node: Node, leaves: set[Node]) -> Node:
     """The layer, since half of one is seldom worth loading, or else the node."""
     above = node.parent
     if not isinstance(node, TensorNode):
         return node
     if isinstance(above, OptimizerNode) and above.slots:
         variable = _variable_served_by(node)
-        return _layer_of(variable) if variable else above
+        return _layer_of(variable, leaves) if variable else above
     if isinstance(above, LayerNode | OptimizerNode) and above.parent:
-        parts = above.children.values()
-        return above if len(tensors_among(parts)) == len(parts) else node
+        return above if above in leaves else node
     return node
 
 

@@ -1,10 +1,12 @@
 """Walks a live graph and a saved one together, pairing their nodes by structure."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 
 from ckptstructs.errors import ArgumentError
 from ckptstructs.graph import keras_names, lookup, paths
 from ckptstructs.graph.nodes import (
+    DESCRIPTION,
     LayerNode,
     Node,
     OptimizerNode,
@@ -13,10 +15,17 @@ from ckptstructs.graph.nodes import (
     TensorNode,
     VariableNode,
 )
-from ckptstructs.graph.traversal import holds_required_state, reach, tensors_among
+from ckptstructs.graph.traversal import (
+    holds_required_state,
+    reach,
+    required_tensors,
+    tensors_among,
+)
 from ckptstructs.matching import stacks
+from ckptstructs.matching.wired import WiredPairer
 
 Pairs = Sequence[tuple[Node, Node]]
+Rename = Mapping[str, str] | Callable[[str], str | None]
 
 
 class Match:
@@ -27,23 +36,32 @@ class Match:
         partners: The other side's nodes, for each node of either side that has any.
         skipped: The nodes that `skip` names, with their partners.
         ambiguous: For each model whose layers can be paired in two ways, the other way.
+        unsure: Live layers that are paired by position, and may have changed places.
+        reordered: Live layers whose input is joined in another order than in the file.
     """
 
     def __init__(
-        self, live: Node, saved: Node, rename: Mapping[str, str], skip: Sequence[str]
+        self, live: Node, saved: Node, rename: Rename, skip: Sequence[str]
     ) -> None:
         self.live, self.saved = live, saved
         self.pairs: list[tuple[Node, Node]] = []
         self.partners: dict[Node, list[Node]] = {}
         self.ambiguous: dict[Node, Pairs] = {}
+        self.unsure: list[Node] = []
+        self.reordered: list[Node] = []
+        self._unnamed: dict[Node | None, set[LayerNode]] = {}
         named = [self._find_skipped(path) for path in skip]
         self.skipped = {node for ours, theirs in named if (node := ours or theirs)}
         for ours, theirs in named:
             if isinstance(ours, LayerNode) and isinstance(theirs, LayerNode):
                 self._refuse_skip_with_two_meanings(ours, theirs)
 
-        renamed = [self._find_renamed(old, new) for old, new in rename.items()]
-        self._renamed = {node for both in renamed for node in both}
+        self._renamed: set[Node] = set()
+        if isinstance(rename, Mapping):
+            renamed = [self._find_renamed(old, new) for old, new in rename.items()]
+        else:
+            renamed = self._renamed_by(rename)
+        self._renamed.update(node for both in renamed for node in both)
         for both in renamed:
             self._pair(*both)
         self._pair_unless_renamed(live, saved)
@@ -84,17 +102,8 @@ class Match:
         """
         if not ours.label.family:
             return
-        mine, others = (
-            [
-                layer
-                for layer in _layers_of(node.parent)
-                if holds_required_state(layer)
-                and not layer.label.chosen
-                and (layer is node or layer not in self.skipped)
-            ]
-            for node in (ours, theirs)
-        )
-        if ours in mine and theirs in others and len(others) > len(mine):
+        (is_mine, mine), (is_theirs, others) = map(self._among_unnamed, (ours, theirs))
+        if is_mine and is_theirs and others > mine:
             above = theirs.path.removesuffix(paths.escape(theirs.name))
             in_file = f"{above}{theirs.stack_edge}"
             raise ArgumentError(
@@ -103,6 +112,18 @@ class Match:
                 f"skip={paths.quoted(in_file)}. For this model's, also skip the file's "
                 "layers that the model lacks."
             )
+
+    def _among_unnamed(self, layer: LayerNode) -> tuple[bool, int]:
+        """Whether it is an unnamed layer with weights, and how many others stay in play."""
+        if layer.parent not in self._unnamed:
+            self._unnamed[layer.parent] = {
+                other
+                for other in _layers_of(layer.parent)
+                if other not in self.skipped and _is_unnamed_with_weights(other)
+            }
+        others = self._unnamed[layer.parent]
+        is_one = bool(layer.stack_edge) and _is_unnamed_with_weights(layer)
+        return is_one, len(others) - (layer in others)
 
     def _find_renamed(self, old: str, new: str) -> tuple[Node, Node]:
         ours = lookup.find(self.live, new)
@@ -117,6 +138,27 @@ class Match:
         if ours is None:
             raise lookup.no_such_path("rename", new, "the root", self.live)
         return ours, theirs
+
+    def _renamed_by(
+        self, rename: Callable[[str], str | None]
+    ) -> list[tuple[Node, Node]]:
+        """Asks about each tensor in the file. A slot follows its variable."""
+        nodes = reach(self.saved)
+        slots = {
+            s for n in nodes if isinstance(n, OptimizerNode) for s in n.variable_of
+        }
+        pairs: dict[tuple[Node, Node], None] = {}
+        for theirs in tensors_among(node for node in nodes if node not in slots):
+            path = rename(theirs.path)
+            if path is None or path == theirs.path:
+                continue
+            lookup.check_paths([path], "The result of rename")
+            self._renamed.add(theirs)  # If its new path names nothing, it is unused.
+            if ours := lookup.find(self.live, path):
+                pairs[ours, theirs] = None
+                if isinstance(ours.parent, OptimizerNode) and theirs.parent:
+                    pairs[ours.parent, theirs.parent] = None
+        return list(pairs)
 
     def _pair(self, ours: Node, theirs: Node) -> None:
         if not _are_alike(ours, theirs):
@@ -175,26 +217,59 @@ class Match:
 
     def _pair_stacks(self, ours: StackNode, theirs: StackNode) -> None:
         (mine, my_minor), (others, other_minor) = map(self._split_stack, (ours, theirs))
-        places = {**ours.places, **theirs.places}
-        pairer = stacks.Pairer(ours.is_sequential, self.skipped, places)
-        # Layers that an attribute has paired need no guessing.
-        held = set(others)
-        settled = [(n, p) for n in mine for p in self.partners.get(n, ()) if p in held]
-        pairs, alternative = pairer.pair(*stacks.unpaired(mine, others, settled))
-        if alternative:
-            self.ambiguous[ours] = alternative
-        for pair in pairs + pairer.pair(my_minor, other_minor).pairs:
+        # Layers that an attribute or `rename` has paired need no guessing.
+        settled = [
+            (layer, partner)
+            for layer in dict.fromkeys(ours.stack.values())
+            for partner in self.partners.get(layer, ())
+            if isinstance(partner, LayerNode) and partner in theirs.edges
+        ]
+        if ours.wiring and theirs.wiring:
+            live, saved = self._not_renamed(ours), self._not_renamed(theirs)
+            named = stacks.by_chosen_names(*stacks.unpaired(live, saved, settled))
+            wired = WiredPairer(ours, theirs, settled + named)
+            major, minor = (
+                wired.pair(*stacks.unpaired(*layers, settled + named), self.skipped)
+                for layers in ((mine, others), (my_minor, other_minor))
+            )
+            major.pairs[:0] = named
+            self.reordered += wired.reordered_merges()
+        else:
+            places = {**ours.places, **theirs.places}
+            is_reordered = _is_reordered(ours, theirs)
+            pairer = stacks.Pairer(
+                ours.is_sequential, self.skipped, places, is_reordered
+            )
+            major = pairer.pair(*stacks.unpaired(mine, others, settled))
+            minor = pairer.pair(my_minor, other_minor)
+        # Which of two seeds a Dropout gets is not worth an error.
+        doubts = major.alternative + [p for p in minor.alternative if _is_missed(p[0])]
+        if doubts:
+            self.ambiguous[ours] = doubts
+        self.unsure += major.unsure
+        for pair in major.pairs + minor.pairs:
             self._pair(*pair)
+
+    def _not_renamed(self, model: StackNode) -> list[LayerNode]:
+        layers = list(dict.fromkeys(model.stack.values()))
+        return (
+            [n for n in layers if not self._is_renamed(n)] if self._renamed else layers
+        )
+
+    def _is_renamed(self, layer: LayerNode) -> bool:
+        if layer in self._renamed:
+            return True
+        tensors = required_tensors(layer)
+        return bool(tensors) and self._renamed.issuperset(tensors)
 
     def _split_stack(self, model: StackNode) -> tuple[list[LayerNode], list[LayerNode]]:
         """The layers with weights, and those with no more than a seed or the like."""
         major, minor = [], []
-        for layer in dict.fromkeys(model.stack.values()):
-            if layer.children and layer not in self._renamed:
-                if holds_required_state(layer):
-                    major.append(layer)
-                elif tensors_among(reach(layer)):
-                    minor.append(layer)
+        for layer in self._not_renamed(model):
+            if layer.is_left_out or (layer.children and holds_required_state(layer)):
+                major.append(layer)
+            elif layer.children and tensors_among(reach(layer)):
+                minor.append(layer)
         return major, minor
 
     def _pair_slots(self, ours: OptimizerNode, theirs: OptimizerNode) -> None:
@@ -205,7 +280,32 @@ class Match:
 
 
 def _are_alike(ours: Node, theirs: Node) -> bool:
+    if isinstance(ours, VariableNode) and isinstance(theirs, StoredNode):
+        return DESCRIPTION not in theirs.keys
     return isinstance(ours, TensorNode) == isinstance(theirs, TensorNode)
+
+
+def _is_missed(layer: Node) -> bool:
+    return any(node.lenient for node in reach(layer))
+
+
+def _is_unnamed_with_weights(layer: LayerNode) -> bool:
+    return holds_required_state(layer) and not layer.label.chosen
+
+
+def _is_reordered(*models: StackNode) -> bool:
+    """Only our own files name the layers that have no weights."""
+    ours, theirs = (
+        [
+            family
+            for n in model.stack.values()
+            if (family := n.label.family) not in (None, "inputlayer", "input")
+        ]
+        for model in models
+    )
+    return (
+        bool(models[1].places) and ours != theirs and Counter(ours) == Counter(theirs)
+    )
 
 
 def _layers_of(model: Node | None) -> list[LayerNode]:

@@ -1,11 +1,13 @@
 """Sorts every tensor of a match into loaded, missing, unused, mismatched or ignored."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ckptstructs.errors import LoadReport
 from ckptstructs.graph import keras_names, lookup
+from ckptstructs.graph.dtypes import DType, Sort
 from ckptstructs.graph.nodes import (
     LayerNode,
+    LeftOutNode,
     Node,
     OptimizerNode,
     StackNode,
@@ -29,6 +31,8 @@ class Plan:
         mismatched: What is wrong with each node that cannot be loaded.
         unbuilt: The layers that must be built before their weights can be loaded.
         expected: Saved tensors that are ignored, and the number that each should equal.
+        bases: Live variables that the file left out as frozen, and what they should be.
+        one_sided: Tensors that are ignored for want of a counterpart, with a warning.
     """
 
     def __init__(self, match: Match, *, is_old_file: bool) -> None:
@@ -37,7 +41,9 @@ class Plan:
         self.mismatched: dict[Node, str] = {}
         self.expected: dict[StoredNode, float] = {}
         self.loads: dict[TensorNode, list[StoredNode]] = {}
-        self._idle: set[Node] = set()
+        self.bases: dict[VariableNode, LeftOutNode] = {}
+        self.other_bases: list[TensorNode] = []
+        self._idle: set[Node] = set()  # On one side only, by a rule.
         skipped = match.skipped
         self._live_nodes, self.saved_nodes = reach(match.live), reach(match.saved)
         self.active = reach(match.live, skipped) if skipped else self._live_nodes
@@ -47,7 +53,12 @@ class Plan:
         for ours, theirs in match.pairs:
             if ours not in in_play or theirs not in in_play:
                 continue
-            if isinstance(ours, TensorNode) and isinstance(theirs, StoredNode):
+            problem = None
+            if isinstance(ours, VariableNode) and isinstance(theirs, LeftOutNode):
+                self.bases[ours] = theirs
+            elif isinstance(theirs, StoredNode) and _is_of_another_batch(ours, theirs):
+                self._idle.update((ours, theirs))
+            elif isinstance(ours, TensorNode) and isinstance(theirs, StoredNode):
                 self.loads.setdefault(ours, []).append(theirs)
                 problem = _tensor_problem(ours, theirs)
             elif isinstance(ours, OptimizerNode):
@@ -58,10 +69,11 @@ class Plan:
                 self.mismatched[ours] = problem
 
         self._used = {*self.loads, *(n for nodes in self.loads.values() for n in nodes)}
-        self.missing = self._unmatched(self.active, skipped)
-        self.unused = self._unmatched(
-            saved, skipped | self._spare_optimizers() | self._idle
-        )
+        self._used.update(self.bases, self.bases.values())
+        self.one_sided: list[TensorNode] = []
+        self.missing = self._unmatched(self.active, skipped | self._idle)
+        excused = skipped | self._spare_optimizers() | self._idle
+        self.unused = self._unmatched(saved, excused)
         self.unbuilt = self._unbuilt() if self.unused else []
         self.ambiguous = {
             model: pairs
@@ -80,23 +92,42 @@ class Plan:
 
     @property
     def loads_a_weight(self) -> bool:
-        """Any two compiled models share a step count, which alone is no match."""
+        """A shared step count or a plain value alone is no match, if there are weights."""
         compiled = [
             child
             for node in self.active
             if "optimizer" in node.optional
-            and (child := node.children.get("optimizer"))
+            and isinstance(child := node.children.get("optimizer"), OptimizerNode)
         ]
-        reached = reach(self.match.live, compiled) if compiled else self.loads
-        return any(node in self.loads for node in reached)
+        if not (compiled or any(node.lenient for node in self.active)):
+            return bool(self._used)
+        firm = reach(self.match.live, [*compiled, *self.match.skipped], _is_not_lenient)
+        weights = tensors_among(firm) or tensors_among(reach(self.match.live, compiled))
+        return not self._used.isdisjoint(weights)
+
+    def note_other_bases(self, nodes: Sequence[VariableNode]) -> None:
+        """Counts as missing what the file left out, and the root has other values of."""
+        self.other_bases += nodes
+        self.missing += nodes
 
     def _unmatched(self, nodes: Sequence[Node], blocked: set[Node]) -> list[TensorNode]:
         """An optional part that is on both sides must match in full."""
         if self._used.issuperset(tensors_among(nodes)):
             return []
         root, partners = nodes[0], self.match.partners
-        reached = reach(root, blocked, lambda n, name: n.children[name] in partners)
-        return [node for node in tensors_among(reached) if node not in self._used]
+
+        def unused_among(follow: Callable[[Node, str], bool]) -> list[TensorNode]:
+            reached = tensors_among(reach(root, blocked, follow))
+            return [node for node in reached if node not in self._used]
+
+        required = unused_among(lambda node, name: node.children[name] in partners)
+        if any(node.lenient for node in nodes):
+            missed = unused_among(
+                lambda n, name: name in n.lenient or n.children[name] in partners
+            )
+            known = set(required)
+            self.one_sided += [node for node in missed if node not in known]
+        return required
 
     def _spare_optimizers(self) -> set[Node]:
         """The file's optimizers that the root does not ask for."""
@@ -162,6 +193,17 @@ class Plan:
                 )
         if _SAME_STATE.get(here, here) != _SAME_STATE.get(there, there):
             return f"is {there} in the file, {here} here"
+        for (_, variable), slot in theirs.slots.items():
+            owners = self.match.partners.get(variable, [])
+            if slot not in self.match.partners and any(map(_is_frozen, owners)):
+                self._idle.add(slot)
+        if not theirs.is_built or not theirs.children:
+            # A legacy optimizer makes even its step count only at its first step.
+            self._idle.update(
+                child
+                for child in (*ours.children.values(), *theirs.children.values())
+                if isinstance(child, TensorNode) and child not in self.match.partners
+            )
         for name, value in ours.hyperparameters.items():
             stored = theirs.children.get(name) if name in theirs.optional else None
             if isinstance(stored, StoredNode) and name not in ours.children:
@@ -193,6 +235,7 @@ class Plan:
 
     def report(self, *, failed: bool) -> LoadReport:
         counted = {*self._used, *self.missing, *self.unused}
+        counted -= self.bases.keys() - set(self.missing)
         ignored = [n.path for n in tensors_among(self._live_nodes) if n not in counted]
         ignored += [
             self.file_path(node)
@@ -209,7 +252,33 @@ class Plan:
         )
 
 
+def _is_not_lenient(node: Node, name: str) -> bool:
+    return name not in node.lenient
+
+
+def _is_frozen(node: Node) -> bool:
+    return isinstance(node, VariableNode) and node.is_frozen
+
+
+def _is_of_another_batch(ours: Node, theirs: StoredNode) -> bool:
+    return (
+        isinstance(ours, VariableNode)
+        and ours.is_per_batch
+        and ours.shape != theirs.shape
+        and (ours.shape or ())[1:] == (theirs.shape or ())[1:]
+    )
+
+
+def _are_codes(node: Node, dtype: DType) -> bool:
+    """Whether these are a quantized layer's integers, which mean nothing without a scale."""
+    beside = node.parent.children if node.parent else ()
+    is_narrow = dtype.sort is Sort.INTEGER and dtype.width == 1
+    return is_narrow and any("scale" in name for name in beside)
+
+
 def _tensor_problem(ours: TensorNode, theirs: StoredNode) -> str | None:
+    if isinstance(theirs, LeftOutNode):
+        return "is a frozen weight in the file, and other state here"
     if not isinstance(ours, VariableNode):
         return None  # Only the values can tell.
     if theirs.spec is None or len(theirs.keys) != 1:
@@ -218,7 +287,11 @@ def _tensor_problem(ours: TensorNode, theirs: StoredNode) -> str | None:
     if ours.shape != shape and not _can_take(ours.shape, shape):
         return f"is {shape} in the file, {ours.shape} here"
     here = ours.dtype
-    if here is not there and not (here.is_number and there.is_number):
+    if here is there:
+        return None
+    if _are_codes(ours, here) or _are_codes(theirs, there):
+        return f"is {there.name} in the file, {here.name} here: quantize both alike"
+    if not (here.is_number and there.is_number):
         return f"is {there.name} in the file, {here.name} here"
     return None
 

@@ -1,4 +1,4 @@
-"""Pairs the layers of a Sequential or Functional model with those in a file.
+"""Pairs the layers of a Sequential or Functional model with a file that has no wiring.
 
 A name that the user chose decides, and then the chosen names around a layer. The rest go
 by position or, where that disagrees with the order in which Keras numbered them, by
@@ -9,9 +9,10 @@ many of its class come before it.
 import dataclasses
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from ckptstructs.graph import keras_names
 from ckptstructs.graph.labels import Label, Place
 from ckptstructs.graph.nodes import LayerNode, Node, StackNode, StoredNode, VariableNode
 from ckptstructs.graph.traversal import holds_required_state, required_tensors
@@ -25,6 +26,8 @@ class Pairing(NamedTuple):
     pairs: Pairs
     # If not empty, another pairing that fits just as well, where it differs.
     alternative: Pairs
+    # Live layers that are paired by position, and may have changed places with a twin.
+    unsure: list[LayerNode]
 
 
 @dataclasses.dataclass
@@ -35,12 +38,12 @@ class Pairer:
     skipped: set[Node]
     # `StackNode.places` of both models. Old files have none.
     places: dict[LayerNode, Place]
+    # Whether the two models list the same classes of layers in another order.
+    is_reordered: bool
 
     def pair(self, live: list[LayerNode], saved: list[LayerNode]) -> Pairing:
-        named: Pairs = []
-        for label_of in (_own_label, _first_inner_label):
-            named += _by_chosen_name(*unpaired(live, saved, named), label_of)
-        found = Pairing(list(named), [])
+        named = by_chosen_names(live, saved)
+        found = Pairing(list(named), [], [])
         self._by_names_around(*unpaired(live, saved, named), found)
         self._by_order(*unpaired(live, saved, found.pairs), found)
         is_wiring_known = self.is_sequential or all(
@@ -50,7 +53,28 @@ class Pairer:
             found.alternative.extend(
                 self._twins_in_doubt(live, saved, named, dict(found.pairs))
             )
+        if not (self.is_sequential or found.alternative):
+            found.unsure.extend(self._twins_by_position(found.pairs[len(named) :]))
         return found
+
+    def _twins_by_position(self, pairs: Pairs) -> Iterator[LayerNode]:
+        """Those with some sign of a change: a name on one side only, or a new order."""
+        saved = dict(pairs)
+
+        def likeness(layer: LayerNode) -> list[Hashable]:
+            place = self.places.get(layer, Place())
+            # Names around the layer tell twins apart only if the file has them too.
+            is_known = self.places.get(saved[layer]) == place
+            return [(place if is_known else place.rank, *shapes_in(layer))]
+
+        for twins in _grouped(saved, likeness).values():
+            is_renamed = any(
+                saved[n].label.name
+                and bool(n.label.family) != bool(saved[n].label.family)
+                for n in twins
+            )
+            if len(twins) > 1 and (is_renamed or self.is_reordered):
+                yield from twins
 
     def fits(self, live: LayerNode, saved: LayerNode) -> bool:
         return shapes_in(live) == shapes_in(saved)
@@ -194,6 +218,8 @@ def shapes_in(root: Node) -> list[str]:
         str(node.shape)
         for node in tensors
         if isinstance(node, VariableNode | StoredNode)
+        and node.shape is not None
+        and node.name not in keras_names.LEARNED
     )
 
 
@@ -215,6 +241,14 @@ def _grouped(layers: Iterable[LayerNode], keys: _Keys) -> _Groups:
         for key in keys(layer):
             groups[key].append(layer)
     return groups
+
+
+def by_chosen_names(live: list[LayerNode], saved: list[LayerNode]) -> Pairs:
+    """A nested model with no name of its own goes by that of its first layer."""
+    named: Pairs = []
+    for label_of in (_own_label, _first_inner_label):
+        named += _by_chosen_name(*unpaired(live, saved, named), label_of)
+    return named
 
 
 def _by_chosen_name(

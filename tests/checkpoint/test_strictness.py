@@ -231,7 +231,8 @@ def test_an_interruption_while_assigning_puts_everything_back(path):
                 raise interruptions.pop()
 
     def make(word):
-        lookup = keras.layers.StringLookup(vocabulary=[word])
+        lookup = keras.layers.StringLookup()
+        lookup.adapt([word])
         return [randomised(dense()), randomised(Interrupting(3)), lookup]
 
     interruptions = [KeyboardInterrupt()]

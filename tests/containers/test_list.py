@@ -105,7 +105,7 @@ def test_identity_truth_and_generics(container):
     assert len({one, other, one}) == 2
     assert not one
     assert typing.get_args(container[keras.layers.Dense]) == (keras.layers.Dense,)
-    with pytest.raises(TypeError, match="cannot be called"):
+    with pytest.raises(TypeError, match="not callable"):
         one(ones())
 
 
@@ -123,3 +123,27 @@ def test_repr_nests_and_folds():
         "  )",
         ")",
     ]
+
+
+@pytest.mark.parametrize("times", [-1, 0, 1, 3])
+def test_multiplying_gives_what_a_list_would(times):
+    layers = [dense(), dense()]
+
+    for product in (List(layers) * times, times * List(layers)):
+        assert (type(product), list(product)) == (List, layers * times)
+
+
+def test_multiplying_in_place_only_appends():
+    items = same = List([layer := dense()])
+    items *= 2
+    with pytest.raises(ValueError, match="append-only"):
+        items *= 0
+
+    assert items is same
+    assert list(items) == [layer, layer]
+
+
+@pytest.mark.parametrize("error", [AttributeError, TypeError])
+def test_pop_raises_what_either_kind_of_caller_expects(error):
+    with pytest.raises(error, match="append-only"):
+        List([dense()]).pop()

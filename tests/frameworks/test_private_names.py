@@ -4,23 +4,28 @@ Private imports fail by themselves. Attributes that are only written, or only sk
 would otherwise fail silently.
 """
 
+import importlib
+
 import pytest
 
-from ckptstructs import List
+from ckptstructs import List, load_weights, save_weights
 from ckptstructs.frameworks import anatomy
 from ckptstructs.frameworks.kinds import Kind, kind_of
-from tests.optional import tf
+from tests.optional import HAS_TENSORFLOW, tf
 from tests.support import (
     BACKEND,
     KERAS_3,
     ON_TENSORFLOW,
     Net,
     X,
+    assert_same,
     built,
     dense,
     fit,
     keras,
+    needs_jax,
     needs_keras_3,
+    randomised,
 )
 
 pytestmark = pytest.mark.stack
@@ -43,6 +48,15 @@ USED = {
         [*List.TRACKING_LISTS, "_trainable", "_flatten_layers"],
     ),
     "model": (fitted, ["_initial_epoch" if KERAS_3 else "_training_state"]),
+    "functional model": (
+        lambda: keras.Model(x := keras.Input((3,)), dense()(x)),
+        ["_nodes_by_depth", "_inbound_nodes"]
+        + (
+            ["_inputs_struct", "_outputs_struct"]
+            if KERAS_3
+            else ["_nested_inputs", "_nested_outputs"]
+        ),
+    ),
     "optimizer": (
         lambda: fitted().optimizer,
         ["_variables", "_momentums", "_velocities", "_learning_rate"]
@@ -80,6 +94,27 @@ USED = {
 }
 if BACKEND == "jax":
     USED["array"] = (lambda: keras.Variable(1.0).value, ["_committed"])
+if BACKEND == "torch":
+    USED["module"] = (
+        lambda: importlib.import_module("torch").nn.Module(),
+        [
+            "_modules",
+            "_parameters",
+            "_buffers",
+            "_non_persistent_buffers_set",
+            "_forward_hooks",
+        ],
+    )
+if HAS_TENSORFLOW:
+    USED["iterator"] = (lambda: iter(tf.data.Dataset.range(1)), ["_iterator_resource"])
+    USED["NumPy iterator"] = (
+        lambda: tf.data.Dataset.range(1).as_numpy_iterator(),
+        ["_iterator"],
+    )
+    USED["feature space"] = (
+        lambda: keras.utils.FeatureSpace({"x": "float"}),
+        ["_is_adapted", "_list_adaptable_preprocessors"],
+    )
 if KERAS_3:
     USED["keras variable"] = (
         lambda: keras.Variable(1.0),
@@ -110,6 +145,24 @@ def test_a_container_has_all_the_tracking_state_of_a_trackable():
     assert {name for name in vars(module) if name.startswith("_self_")} <= vars(
         List()
     ).keys()
+
+
+@needs_jax
+@pytest.mark.parametrize("is_private", [True, False])
+def test_jax_puts_arrays_alike_by_its_private_way_and_its_public_one(
+    is_private, monkeypatch, path
+):
+    from ckptstructs.frameworks import jax
+
+    assert jax._put_directly
+    if not is_private:
+        monkeypatch.setattr(jax, "_put_directly", None)
+    source, target = (randomised(dense()) for _ in "ab")
+    place = jax._place_of(target.kernel.value)
+    load_weights(target, save_weights(source, path))
+
+    assert_same(source, target)
+    assert jax._place_of(target.kernel.value) == place
 
 
 def test_keras_classes_are_known_by_name():

@@ -7,6 +7,7 @@ Keras 2.15.
 
 import pathlib
 import pickle
+import random
 import zlib
 
 import numpy as np
@@ -19,8 +20,10 @@ from ckptstructs import (
     UniqueNameTracker,
     save_weights,
 )
+from tests.checkpoint.hooked import Glossary
 from tests.optional import tf
 from tests.support import (
+    BACKEND,
     KERAS_3,
     Gain,
     Net,
@@ -142,6 +145,49 @@ def write_pickle(path):
     pathlib.Path(path).write_bytes(pickle.dumps((owner, public, hidden * KERAS_3)))
 
 
+def new_state(is_blank=False):
+    """State outside Keras, and what hooks add, beside a frozen layer and wired twins."""
+    model, held = new_towers("ab")
+    numbered(held)
+    held["a"].trainable = False
+    if is_blank:
+        randomised(held["b"])
+    glossary, n = Glossary(), int(not is_blank)
+    glossary.words, glossary.built = b"\xff\n" * n, True
+    plain = {
+        "epoch": 3 * n,
+        "name": "é" * n,
+        "best": (float("inf") if n else 0.0, b"\0" * n),
+        "mean": np.arange(3) * n,
+        "log": [{"loss": np.float32(i), 7: np.full(2, i)} for i in range(600 * n)],
+    }
+    root = {
+        "model": model,
+        "glossary": glossary,
+        "rng": random.Random(n),
+        "plain": plain,
+    }
+    return root, held
+
+
+def new_torch():
+    """Version 1 had the parameters by position, and a save had to skip the buffers."""
+    import torch
+
+    model = Net(
+        torch.nn.ModuleDict({"b": torch.nn.Linear(3, 3), "a": torch.nn.BatchNorm1d(3)})
+    )
+    model.built = True
+    return model
+
+
+def write_torch(path):
+    model = new_torch()
+    for number, parameter in enumerate(model.parts.module.parameters()):
+        parameter.data.fill_(number + 2)
+    save_weights(model, path, skip="parts/own_variables")
+
+
 def expected(model):
     """Counts upward from a number that the variable's first path fixes."""
     starts, found = {}, {}
@@ -160,7 +206,12 @@ FILES = {
     "v1-towers": write_towers,
     "v1.pickle": write_pickle,
     "v1-folder": lambda path: fit_in_folder(path, epochs=3),
+    "v2-own": write_run,
+    "v2-towers": write_towers,
+    "v2-state": lambda path: save_weights(new_state()[0], path, skip_frozen=True),
 }
+if BACKEND == "torch":
+    FILES = {"v1-torch": write_torch}
 
 if __name__ == "__main__":
     OWN_FOLDER.mkdir(exist_ok=True)

@@ -14,12 +14,14 @@ from tests.goldens.specimen import (
     fit_in_folder,
     new,
     new_run,
+    new_state,
+    new_torch,
     new_towers,
     slots,
     write_run,
 )
 from tests.optional import tf
-from tests.support import assert_same, keras, needs_tensorflow
+from tests.support import assert_same, keras, needs_tensorflow, needs_torch
 
 pytestmark = pytest.mark.stack
 
@@ -77,16 +79,49 @@ def assert_is_the_golden_run(path):
     assert run["words"].get_vocabulary()[1:] == ["é", "b"]
 
 
+@pytest.mark.parametrize("version", ["v1", "v2"])
 @pytest.mark.parametrize("written_on", ["keras2", "keras3"])
-def test_our_own_checkpoint_from_either_keras(written_on):
-    assert_is_the_golden_run(FOLDER / written_on / "v1-own")
+def test_our_own_checkpoint_from_either_keras(written_on, version):
+    assert_is_the_golden_run(FOLDER / written_on / f"{version}-own")
 
 
 @pytest.mark.parametrize("written_on", ["keras2", "keras3"])
+def test_state_outside_keras_and_a_frozen_base(written_on):
+    (root, held), (saved, _) = new_state(is_blank=True), new_state()
+    report = ckptstructs.load_weights(root, FOLDER / written_on / "v2-state")
+
+    assert_same(expected(held), held)
+    assert len(report.ignored) == 2
+    assert repr(root["plain"]) == repr(saved["plain"])
+    assert root["glossary"].words == b"\xff\n"
+    assert root["rng"].random() == saved["rng"].random()
+
+
+@needs_torch
+@pytest.mark.parametrize("skip", [(), "parts/own_variables"])
+def test_torch_parameters_by_position(skip):
+    model = new_torch()
+    with pytest.warns(ckptstructs.CheckpointWarning, match="parts/a/running_mean"):
+        ckptstructs.load_weights(model, OWN_FOLDER / "v1-torch", skip=skip)
+
+    found = [p.unique().tolist() for p in model.parts.module.parameters()]
+    assert found == [[2], [3], [4], [5]]
+
+
+def test_state_that_version_1_could_not_hold_gives_a_warning():
+    run = {**new_run(), "meta": {"epoch": 3}}
+    with pytest.warns(ckptstructs.CheckpointWarning, match="meta/epoch"):
+        ckptstructs.load_weights(run, OWN_FOLDER / "v1-own")
+
+    assert_same(expected([run["model"]]), [run["model"]])
+
+
+@pytest.mark.parametrize("written_on", ["keras2", "keras3"])
+@pytest.mark.parametrize("version", ["v1", "v2"])
 @pytest.mark.parametrize("keys", ["ba", "cba"])
-def test_the_places_of_a_functional_model(written_on, keys):
+def test_the_places_of_a_functional_model(written_on, version, keys):
     model, held = new_towers(keys)
-    path = FOLDER / written_on / "v1-towers"
+    path = FOLDER / written_on / f"{version}-towers"
     ckptstructs.load_weights(model, path, allow_missing="c" in keys)
 
     held.pop("c", None)
@@ -101,7 +136,7 @@ def test_every_stack_writes_the_same_tensors_as_the_goldens(tmp_path):
 
     write_run(tmp_path / "run")
 
-    assert layout(tmp_path / "run") == layout(OWN_FOLDER / "v1-own")
+    assert layout(tmp_path / "run") == layout(OWN_FOLDER / "v2-own")
     assert_is_the_golden_run(tmp_path / "run")
 
 

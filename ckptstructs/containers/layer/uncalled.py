@@ -67,7 +67,7 @@ class UncalledLayer(BaseLayer):
     @staticmethod
     def call(*args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError(
-            "A container holds layers but cannot be called. "
+            "A container is not callable: it only holds layers. "
             "Call its entries, or chain them in a keras.Sequential."
         )
 

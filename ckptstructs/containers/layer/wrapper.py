@@ -112,14 +112,14 @@ for _name in WrapperLayer.TRACKING_LISTS:
     setattr(WrapperLayer, _name, _kept_fresh(_name))
 
 # A wrapper keeps its entry alive, so the entry's id is not reused while it is listed.
-_WRAPPERS: weakref.WeakValueDictionary[int, WrapperLayer] = (
-    weakref.WeakValueDictionary()
-)
+_WRAPPERS: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
-def wrapper_for(entry: Any, label: str) -> WrapperLayer:
+def wrapper_for(entry: Any, label: str) -> Any:
     """The one wrapper of `entry`, so that a shared entry is counted and saved once."""
     wrapper = _WRAPPERS.get(id(entry))
     if wrapper is None:
-        wrapper = _WRAPPERS[id(entry)] = WrapperLayer(entry, label)
+        is_torchs = kind_of(entry) is Kind.TORCH_MODULE
+        cls = active.module().layers.TorchModuleWrapper if is_torchs else WrapperLayer
+        wrapper = _WRAPPERS[id(entry)] = cls(entry, label)
     return wrapper

@@ -8,15 +8,18 @@ from ckptstructs.errors import CheckpointError
 from ckptstructs.formats.bundle import keys, object_graph, old_files, protos
 from ckptstructs.formats.bundle.stack_edges import pop_stack
 from ckptstructs.formats.weights_file import FileGraph, WeightsFile
-from ckptstructs.graph import labels, paths
+from ckptstructs.graph import dtypes, labels, paths
+from ckptstructs.graph.dtypes import Spec
 from ckptstructs.graph.nodes import (
     LayerNode,
+    LeftOutNode,
     Node,
     OptimizerNode,
     StackNode,
     StoredNode,
 )
 from ckptstructs.graph.traversal import settle_paths
+from ckptstructs.graph.wiring import Call
 
 _Node = TypeVar("_Node", bound=Node)
 _Notes = dict[str, Any]  # As JSON gives them.
@@ -28,7 +31,7 @@ def file_graph(file: WeightsFile, layer_classes: Collection[str]) -> FileGraph:
     objects = object_graph.read(file).nodes[:]
     notes = _read_notes(file)
     try:
-        nodes = _nodes(file, objects, _types_in(notes) if notes else {})
+        nodes = _nodes(file, objects, _noted_nodes(notes) if notes else {})
         root = nodes[0]
         if notes:
             _apply(notes, nodes)
@@ -37,7 +40,11 @@ def file_graph(file: WeightsFile, layer_classes: Collection[str]) -> FileGraph:
     except (LookupError, ValueError, AttributeError, TypeError, OverflowError):
         raise file.damaged("its object graph is inconsistent") from None
     settle_paths(root)
-    return FileGraph(root, notes.get("keras") if notes else None)
+    return (
+        FileGraph(root, notes.get("keras"), version=notes["version"])
+        if notes
+        else FileGraph(root)
+    )
 
 
 def _tree_of_names(file: WeightsFile) -> Node:
@@ -69,23 +76,28 @@ def _read_notes(file: WeightsFile) -> _Notes | None:
     return notes
 
 
-def _types_in(notes: _Notes) -> dict[int, type[Node]]:
-    """Of the nodes that TensorFlow's graph does not tell from any other."""
+def _noted_nodes(notes: _Notes) -> dict[int, Node]:
+    """The nodes that TensorFlow's graph does not tell from any other."""
     listed: dict[str, type[Node]] = {
         "chosen_names": LayerNode,
         "generated_names": LayerNode,
         "stacks": StackNode,
         "optimizers": OptimizerNode,
     }
-    return {int(number): cls for name, cls in listed.items() for number in notes[name]}
+    found = {int(n): cls() for name, cls in listed.items() for n in notes[name]}
+    for number, (dtype, shape, checksum) in notes.get("frozen", {}).items():
+        spec = Spec(dtypes.named(str(dtype)), tuple(map(int, shape)))
+        found[int(number)] = LeftOutNode(spec, int(checksum))
+    return found
 
 
 def _nodes(
-    file: WeightsFile, objects: list[protos.Message], types: dict[int, type[Node]]
+    file: WeightsFile, objects: list[protos.Message], noted: dict[int, Node]
 ) -> list[Node]:
+    nested = _nested_state(file.tensors)
     nodes = [
-        (_stored_node(file, proto) if proto.attributes else None)
-        or (OptimizerNode if proto.slots else types.get(number, Node))()
+        (_stored_node(file, proto, nested) if proto.attributes else None)
+        or (OptimizerNode() if proto.slots else noted.get(number) or Node())
         for number, proto in enumerate(objects)
     ]
     by_id = dict(enumerate(nodes))  # A list would take negative numbers.
@@ -103,15 +115,31 @@ def _nodes(
     return nodes
 
 
-def _stored_node(file: WeightsFile, proto: protos.Message) -> StoredNode | None:
+def _nested_state(listed: Collection[str]) -> dict[str, dict[str, str]]:
+    """Under each key that is only the stem of several, those keys by their suffixes."""
+    found: dict[str, dict[str, str]] = {}
+    for key in listed:
+        if not key.endswith(keys.VALUE_END) or key.count(keys.VALUE_END) > 1:
+            stem, end, suffix = key.partition(keys.VALUE_END)
+            if suffix:
+                found.setdefault(stem + end, {})[suffix] = key
+    return found
+
+
+def _stored_node(
+    file: WeightsFile, proto: protos.Message, nested: dict[str, dict[str, str]]
+) -> StoredNode | None:
     node, tensors = None, file.tensors
     for attribute in proto.attributes[:]:
         name, key = attribute.name, attribute.checkpoint_key
         if name == "OBJECT_CONFIG_JSON":
             continue
         spec = tensors.get(key)
-        is_one = spec and name == keys.VALUE and key + "-idf_weights" not in tensors
-        found = {"": key} if is_one else _keys_under(key, tensors)
+        if name == keys.VALUE and key.endswith(keys.VALUE_END):
+            found = {"": key} if spec else {}
+            found.update(nested.get(key, ()))
+        else:
+            found = _keys_under(key, tensors)
         if not found:
             raise file.damaged(f"its index has lost {paths.printable(key)}")
         if node:  # Another object's second attribute.
@@ -122,7 +150,7 @@ def _stored_node(file: WeightsFile, proto: protos.Message) -> StoredNode | None:
 
 def _keys_under(key: str, listed: Collection[str]) -> dict[str, str]:
     """One attribute can stand for several tensors, whose keys extend its own."""
-    known = ("", "-keys", "-values", "-idf_weights")
+    known = ("", "-keys", "-values")
     found = {suffix: key + suffix for suffix in known if key + suffix in listed}
     return found or {k.removeprefix(key): k for k in listed if k.startswith(key)}
 
@@ -145,11 +173,31 @@ def _apply(notes: _Notes, nodes: list[Node]) -> None:
         optimizer.is_built = bool(facts["built"])
         if isinstance(slots := optimizer.children.pop(keys.SLOTS_EDGE), OptimizerNode):
             optimizer.slots = slots.slots
-    for number, places in notes["places"].items():
+    for number, places in notes.get("places", {}).items():
         node_at(number, StackNode).places = {
             node_at(layer, LayerNode): labels.Place(str(before), str(after), int(rank))
             for layer, (before, after, rank) in places.items()
         }
+    for number, edges in notes.get("lenient", {}).items():
+        node_at(number, Node).excuse(*edges, with_warning=True)
+    for number in notes.get("skipped_layers", ()):
+        node_at(number, LayerNode).is_left_out = True
     for number in notes["stacks"]:
         model = node_at(number, StackNode)
         model.stack_layers(pop_stack(model))
+    for number, calls in notes.get("wiring", {}).items():
+        node_at(number, StackNode).wiring = [
+            _call(index, None if layer is None else node_at(layer, LayerNode), *facts)
+            for index, (layer, *facts) in enumerate(calls)
+        ]
+
+
+def _call(index: int, layer: LayerNode | None, *facts: Any) -> Call:
+    kind, detail, sources, key, ends, serial = facts
+    fed = tuple((int(source), int(output)) for source, output in sources)
+    if not all(0 <= source < index for source, _ in fed):
+        raise ValueError("A call comes before one that feeds it.")
+    serial = None if serial is None else int(serial)
+    return Call(
+        layer, str(kind), str(detail), fed, str(key), tuple(map(str, ends)), serial
+    )

@@ -1,22 +1,27 @@
 """From a graph of live objects to checkpoint keys and TensorFlow's object graph."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from ckptstructs.formats.bundle import keys, protos
 from ckptstructs.graph.nodes import (
+    LeftOutNode,
     Node,
     OptimizerNode,
     StackNode,
     StateNode,
     TensorNode,
 )
+from ckptstructs.graph.traversal import holds_required_state
 
 
 class Encoding:
     """The keys of the tensors among `nodes`, and the texts that describe them all."""
 
-    def __init__(self, nodes: list[Node], generation: int) -> None:
+    def __init__(
+        self, nodes: list[Node], generation: int, left_out: Mapping[Node, LeftOutNode]
+    ) -> None:
         """`nodes` is in the order of `reach`, and `generation` that of their Keras."""
         self.keys: dict[TensorNode, str] = {}
         self._ids = {node: index for index, node in enumerate(nodes)}
@@ -30,15 +35,21 @@ class Encoding:
             "chosen_names": {},
             "generated_names": {},
             "stacks": [],
-            "places": {},
+            "wiring": {},
+            "skipped_layers": [],
             "optimizers": {},
             "optional": {},
+            "lenient": {},
+            "frozen": {},
         }
         for node in nodes:
             if node.children:
                 self._add_edges(node)
         for node, proto in zip(nodes, self._protos, strict=True):
-            if isinstance(node, TensorNode):
+            if node in left_out and (spec := left_out[node].spec):
+                facts = [spec.dtype.name, spec.shape, left_out[node].checksum]
+                self._notes["frozen"][self._ids[node]] = facts
+            elif isinstance(node, TensorNode):
                 self._add_tensor(node, proto)
             elif isinstance(node, OptimizerNode):
                 self._add_optimizer(node)
@@ -64,19 +75,25 @@ class Encoding:
                     names[child] = above + keys.escape(edge)
         if node.optional and (optional := sorted(node.optional & edges.keys())):
             self._notes["optional"][number] = optional
+        if node.lenient and (lenient := sorted(node.lenient & edges.keys())):
+            self._notes["lenient"][number] = lenient
 
     def _stack_edges(self, node: StackNode) -> dict[str, Node]:
         edges: dict[str, Node] = {}
         ids = self._ids
         self._notes["stacks"].append(ids[node])
-        if node.places:
-            places = {ids[n]: at for n, at in node.places.items() if n in ids}
-            self._notes["places"][ids[node]] = places
         for index, (edge, layer) in enumerate(node.stack.items()):
+            if layer not in ids:  # It is skipped, but its place guides the others.
+                ids[layer] = len(self._graph.nodes)
+                self._graph.nodes.add()
+                if holds_required_state(layer):
+                    self._notes["skipped_layers"].append(ids[layer])
             edges[edge] = edges[f"layer-{index}"] = layer
-            if layer in ids:
-                kind = "chosen_names" if layer.label.chosen else "generated_names"
-                self._notes[kind][ids[layer]] = layer.label.name
+            kind = "chosen_names" if layer.label.chosen else "generated_names"
+            self._notes[kind][ids[layer]] = layer.label.name
+        self._notes["wiring"][ids[node]] = [
+            [call.layer and ids[call.layer], *call[1:]] for call in node.wiring
+        ]
         return edges | {name: node.children[name] for name in node.attribute_names}
 
     def _add_tensor(self, node: TensorNode, proto: protos.Message) -> None:

@@ -1,11 +1,13 @@
 """The names in a checkpoint's object graph, and the keys that are made from them."""
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 # JSON with what TensorFlow's graph has no field for. Stock readers pass it over.
 NOTES_KEY = "_CKPTSTRUCTS_NOTES"
 # The attribute that holds a variable's value.
 VALUE = "VARIABLE_VALUE"
+# What ends the key of a variable. The arrays of nested state have paths after it.
+VALUE_END = f"/.ATTRIBUTES/{VALUE}"
 # Slots hang from this child of an optimizer. On the optimizer itself, they would make
 # Keras 2's `load_weights` take it for a legacy one, and raise.
 SLOTS_EDGE = "slots"

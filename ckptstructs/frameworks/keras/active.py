@@ -25,6 +25,12 @@ def generation() -> int:
     return 3 if hasattr(module(), "ops") else 2
 
 
+def generation_in_use() -> int:
+    """As `generation`, but a program that has not imported Keras is not made to."""
+    is_imported = any(sys.modules.get(name) for name in ("keras", "tf_keras"))
+    return generation() if is_imported else 3
+
+
 @functools.cache
 def backend() -> str:
     return str(module().backend.backend())

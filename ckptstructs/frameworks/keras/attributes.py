@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ckptstructs.frameworks.kinds import STATELESS_TYPES, Kind, kind_of
+from ckptstructs.frameworks.torch import registry
 
 # Indexes into the state, or no state at all. Walking them would give every weight a
 # second, positional path.
@@ -24,6 +25,10 @@ _BOOKKEEPING = frozenset(
     _self_unconditional_deferred_dependencies _self_unconditional_dependency_names
 
     _buffers _modules _parameters _torch_params
+    _backward_hooks _backward_pre_hooks _forward_hooks _forward_hooks_always_called
+    _forward_hooks_with_kwargs _forward_pre_hooks _forward_pre_hooks_with_kwargs
+    _load_state_dict_post_hooks _load_state_dict_pre_hooks _non_persistent_buffers_set
+    _state_dict_hooks _state_dict_pre_hooks
     """.split()  # noqa: SIM905
 )
 # Keras's own are exactly `list`. A user's attribute of the same name is a wrapper.
@@ -38,9 +43,8 @@ _OWN_LISTS = frozenset(
 def of(owner: Any, without: frozenset[str]) -> list[tuple[str, Any]]:
     """The attributes of a layer, metric, optimizer or seed generator, by edge name."""
     attributes = vars(owner)
-    if "_modules" in attributes and "_forward_hooks" in attributes:
-        # torch keeps the attributes that are layers in a dict of its own.
-        attributes = attributes["_modules"] | attributes
+    if registry.is_module(attributes):
+        attributes = registry.registered(owner) | attributes
     names, values_of = _candidates(tuple(attributes), without)
     values = values_of(attributes)
     named = []
@@ -50,9 +54,26 @@ def of(owner: Any, without: frozenset[str]) -> list[tuple[str, Any]]:
         name, value = names[index], values[index]
         if name[:1] != "_":
             named.append((name, value))
-        elif not (name in _OWN_LISTS and type(value) is list):
+        elif type(value) is not list or name not in _OWN_LISTS:
             named.append((_public_name(owner, name, value), value))
     return named
+
+
+def tracked_parts(owner: Any) -> list[Any]:
+    """The layers and seed generators that a layer has taken for its own."""
+    attributes = vars(owner)
+    if "_functional" in attributes:  # A Sequential lists its own scaffolding too.
+        return []
+    return [*attributes.get("_layers", ()), *attributes.get("_seed_generators", ())]
+
+
+def passed_over(owner: Any) -> list[tuple[str, Any]]:
+    """The attributes that `of` takes for bookkeeping, though the user may have set them."""
+    return [
+        (name, value)
+        for name, value in vars(owner).items()
+        if name in _BOOKKEEPING and not name.startswith("_self_")
+    ]
 
 
 @functools.lru_cache

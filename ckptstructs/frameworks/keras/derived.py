@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Collection
 
 from ckptstructs.frameworks import uses_tensorflow
-from ckptstructs.frameworks.keras import layers
+from ckptstructs.frameworks.keras import feature_space, layers
 from ckptstructs.frameworks.kinds import Kind
 from ckptstructs.frameworks.walk import Walk
 from ckptstructs.graph.nodes import Node, VariableNode
@@ -28,7 +28,19 @@ class DerivedState:
                 type(c) is VariableNode and c in loaded for c in node.children.values()
             )
         ]
-        owners = [node.parent for node in live.states if node in loaded]
+        states = [node for node in live.states if node in loaded]
+        owners = [
+            n.parent for n in states if n.parent and live.kind(n.parent) is Kind.LAYER
+        ]
+        self._hooked = [
+            n.parent for n in states if n.parent and live.states[n].reads_variables
+        ]
+        self._spaces = [
+            live.objects[node]
+            for node in live.of_kind(Kind.LAYER)
+            if feature_space.is_one(live.objects[node])
+            and any(inner in loaded for inner in reach(node))
+        ]
         self._changes = bool(self._deriving or owners)
         self._constants = {}
         if self._changes and uses_tensorflow():
@@ -37,12 +49,13 @@ class DerivedState:
             self._constants = {
                 node: Constants(live.objects[node])
                 for node in (*self._deriving, *owners)
-                if node and live.kind(node) is Kind.LAYER
             }
 
     def inputs(self) -> set[Node]:
-        """All that `recompute` may read."""
-        return {inner for node in self._deriving for inner in reach(node)}
+        """All that `recompute`, or a layer's own hooks, may read."""
+        return {
+            inner for node in (*self._deriving, *self._hooked) for inner in reach(node)
+        }
 
     def recompute(self) -> None:
         for node in self._deriving:
@@ -53,6 +66,10 @@ class DerivedState:
         for node in self._deriving:
             with contextlib.suppress(Exception):
                 self._live.objects[node].finalize_state()
+
+    def note_as_adapted(self) -> None:
+        for space in self._spaces:
+            feature_space.note_if_adapted(space)
 
     def refresh_traces(self) -> list[str]:
         """Retraces the models. Returns the layers whose old state is traced elsewhere."""

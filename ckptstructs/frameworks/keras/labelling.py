@@ -1,4 +1,4 @@
-"""The labels and places of live layers."""
+"""The labels of live layers, and their places as format version 1 recorded them."""
 
 import hashlib
 import json

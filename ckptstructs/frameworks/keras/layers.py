@@ -1,9 +1,8 @@
 """What a checkpoint needs to know about layers and models, of either Keras."""
 
-import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckptstructs.frameworks import anatomy
 from ckptstructs.frameworks.keras import active
@@ -33,8 +32,33 @@ def _keras_classes(cls: type) -> tuple[str, ...]:
 keras_classes: Callable[[type], tuple[str, ...]] = functools.cache(_keras_classes)
 
 
+class Traits(NamedTuple):
+    """What the walk asks of every layer, answered once for each class."""
+
+    is_model: bool
+    is_stack: bool
+    is_built_in: bool
+    is_stock: bool
+    wraps_torch: bool
+
+
+def _traits(cls: type) -> Traits:
+    classes = keras_classes(cls)
+    is_base = cls.__name__ in ("Layer", "Model")
+    return Traits(
+        is_model="Model" in classes,
+        is_stack="Sequential" in classes or "Functional" in classes,
+        is_built_in=classes[:1] != ("Layer",) and "Model" not in classes,
+        is_stock=cls.__module__.startswith(KERAS_PACKAGES) and not is_base,
+        wraps_torch="TorchModuleWrapper" in classes,
+    )
+
+
+traits: Callable[[type], Traits] = functools.cache(_traits)
+
+
 def is_model(value: Any) -> bool:
-    return "Model" in keras_classes(type(value))
+    return traits(type(value)).is_model
 
 
 def is_sequential(value: Any) -> bool:
@@ -43,16 +67,12 @@ def is_sequential(value: Any) -> bool:
 
 def is_built_in(layer: Any) -> bool:
     """Whether `layer` is one of Keras's ready-made layers, or derives from one."""
-    return keras_classes(type(layer))[0] != "Layer" and not is_model(layer)
+    return traits(type(layer)).is_built_in
 
 
 def is_stock(layer: Any) -> bool:
     """Whether the very class of `layer` is Keras's, and not a mere base to fill."""
-    cls = type(layer)
-    return cls.__module__.startswith(KERAS_PACKAGES) and cls.__name__ not in (
-        "Layer",
-        "Model",
-    )
+    return traits(type(layer)).is_stock
 
 
 @functools.cache
@@ -62,8 +82,7 @@ def built_in_names() -> tuple[str, ...]:
 
 def is_stack(layer: Any) -> bool:
     """Whether it is a Sequential or Functional model."""
-    classes = keras_classes(type(layer))
-    return "Sequential" in classes or "Functional" in classes
+    return traits(type(layer)).is_stack
 
 
 def has_weights(layer: Any) -> bool:
@@ -97,31 +116,18 @@ def own_variables(layer: Any) -> list[Any]:
     """The variables that `layer` itself tracks, with or without an attribute."""
     if generation_of(layer) == 3:
         return [*layer._trainable_variables, *layer._non_trainable_variables]
-    return [*layer._trainable_weights, *layer._non_trainable_weights]
+    return [
+        *trainable_when_thawed(layer),
+        *vars(layer).get("_non_trainable_weights", ()),
+    ]
 
 
-def private_stores(layer: Any) -> list[str]:
-    """What a layer writes to Keras's files by its own code, besides its variables."""
-    cls, stores = type(layer), []
-    if _is_users(getattr(cls, "save_assets", None)):
-        stores.append("assets")
-    # The wrapper also stores a torch module's buffers, which are not variables.
-    if layer.built and (
-        _is_users(cls.save_own_variables) or cls.__name__ == "TorchModuleWrapper"
-    ):
-        store: dict[str, Any] = {}
-        with contextlib.suppress(
-            NotImplementedError
-        ):  # There are no values in a graph.
-            layer.save_own_variables(store)
-        if len(store) > len(layer.weights):
-            stores.append("own_variables")
-    return stores
-
-
-@functools.cache
-def _is_users(method: Any) -> bool:
-    return method is not None and not method.__module__.startswith(KERAS_PACKAGES)
+def trainable_when_thawed(layer: Any) -> list[Any]:
+    """Those of its own variables that were made to be trained."""
+    if generation_of(layer) == 3:
+        return list(layer._trainable_variables)
+    # Keras 2's FeatureSpace never calls the constructor of Layer.
+    return list(vars(layer).get("_trainable_weights", ()))
 
 
 def derives_state(layer: Any) -> bool:

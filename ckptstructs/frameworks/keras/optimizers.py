@@ -7,7 +7,7 @@ from typing import Any
 
 from ckptstructs.frameworks import anatomy, variables
 from ckptstructs.frameworks.keras.layers import keras_classes
-from ckptstructs.frameworks.kinds import Kind, generation_of, kind_of
+from ckptstructs.frameworks.kinds import Kind, generation_of, is_config, kind_of
 from ckptstructs.graph import keras_names
 
 # The name of the slots that `use_ema` keeps.
@@ -82,6 +82,8 @@ class Contents:
                 ]
             else:
                 self.parts.append((keras_names.optimizer_part(name), part))
+        if generation_of(inner) == 2 and (schedule := _schedule_of_keras_2(inner)):
+            self.parts.append(("learning_rate", schedule))
         self.variables = all_variables(optimizer)
         if _has_idle_momentum(optimizer):
             idle = {id(slot) for name, _, slot in self.slots if name == "momentums"}
@@ -92,6 +94,17 @@ class Contents:
             scale, steps = optimizer.dynamic_scale, optimizer.step_counter
             scaling = {"current_loss_scale": scale, "good_steps": steps}
             self.parts.append(("loss_scale", scaling))
+
+
+def _schedule_of_keras_2(optimizer: Any) -> Any:
+    """Its learning rate schedule, if that holds variables. TensorFlow does not track it."""
+    own = vars(optimizer)
+    rate = (
+        own["_hyper"].get("learning_rate")
+        if "_hyper" in own
+        else own.get("_learning_rate")
+    )
+    return rate if is_config(rate) and anatomy.may_hold_state(rate) else None
 
 
 def all_variables(optimizer: Any) -> list[Any]:

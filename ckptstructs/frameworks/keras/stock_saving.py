@@ -6,7 +6,14 @@ from typing import Any
 
 from ckptstructs.frameworks import anatomy, variables
 from ckptstructs.frameworks.keras import layers
-from ckptstructs.frameworks.kinds import LAYERS, Kind, generation_of, is_module, kind_of
+from ckptstructs.frameworks.kinds import (
+    LAYERS,
+    Kind,
+    generation_of,
+    is_config,
+    is_module,
+    kind_of,
+)
 
 
 class Coverage:
@@ -55,7 +62,11 @@ class Coverage:
 
 
 def key_of(value: Any) -> Any:
-    return variables.identity(value) if kind_of(value) is Kind.VARIABLE else id(value)
+    return (
+        variables.identity(value)
+        if kind_of(value) in (Kind.VARIABLE, Kind.ARRAY)
+        else id(value)
+    )
 
 
 def _own_variables(layer: Any) -> list[Any]:
@@ -69,6 +80,9 @@ def _own_variables(layer: Any) -> list[Any]:
 def _layers_in(value: Any, depth: int) -> Iterator[Any]:
     if kind_of(value) in LAYERS and generation_of(value) == 3:
         yield value
+    elif is_config(value) and hasattr(value, "_obj_type"):  # Keras looks into these.
+        for member in vars(value).values():
+            yield from _layers_in(member, depth)
     elif depth and isinstance(value, list | tuple | dict):
         for member in value.values() if isinstance(value, dict) else value:
             yield from _layers_in(member, depth - 1)

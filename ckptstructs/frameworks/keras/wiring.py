@@ -16,11 +16,8 @@ def named_neighbours(
 
     The keys of a dict of inputs or outputs count as names.
     """
-    calls, layer_of = _calls(model)
-    if generation_of(model) == 3:
-        inputs, outputs = model._inputs_struct, model._outputs_struct
-    else:
-        inputs, outputs = model._nested_inputs, model._nested_outputs
+    calls, layer_of = calls_in(model)
+    inputs, outputs = ends(model)
     names = {key: chosen_name(layer) for key, layer in layer_of.items()}
     before, after = _keys_by_call(inputs, calls), _keys_by_call(outputs, calls)
 
@@ -45,7 +42,7 @@ def named_neighbours(
 
 def ranks(model: Any, family: Callable[[Any], Hashable]) -> dict[int, int]:
     """For each layer's id, the most layers of its family on any path that leads to it."""
-    calls, layer_of = _calls(model)
+    calls, layer_of = calls_in(model)
     passed: dict[int, Counter[Hashable]] = {}
     found: dict[int, int] = {}
     for call in calls:
@@ -58,7 +55,14 @@ def ranks(model: Any, family: Callable[[Any], Hashable]) -> dict[int, int]:
     return found
 
 
-def _calls(model: Any) -> tuple[list[Any], dict[int, Any]]:
+def ends(model: Any) -> tuple[Any, Any]:
+    """Its inputs and its outputs, nested as the user gave them."""
+    if generation_of(model) == 3:
+        return model._inputs_struct, model._outputs_struct
+    return model._nested_inputs, model._nested_outputs
+
+
+def calls_in(model: Any) -> tuple[list[Any], dict[int, Any]]:
     """The calls, each after those that it depends on, and the layer of each by its id."""
     by_depth = model._nodes_by_depth
     calls = [

@@ -45,6 +45,10 @@ def as_tensor(array: Array, dtype: DType) -> Any:
     return tf.constant(as_fed(array, dtype), dtype.name)
 
 
+def as_constant(array: Array) -> Any:
+    return as_tensor(array, dtypes.of_array(array))
+
+
 class Blanks:
     """Arrays to fill, which then become tensors. Use it eagerly, on the CPU.
 

@@ -1,4 +1,4 @@
-"""State in TensorFlow's tables: mutable ones, and the vocabularies of lookup layers."""
+"""TensorFlow's state that is no variable: tables, vocabularies, iterators."""
 
 from typing import Any
 
@@ -6,8 +6,49 @@ import numpy as np
 import tensorflow as tf
 
 from ckptstructs.frameworks.backend import Arrays, State
+from ckptstructs.frameworks.python.states import Nested
 from ckptstructs.frameworks.tensorflow import trackables
 from ckptstructs.frameworks.tensorflow.sessions import evaluate
+
+
+def of_trackable(trackable: Any) -> State | None:
+    if trackables.is_mutable_table(trackable):
+        return Table(trackable)
+    if isinstance(trackable, tf.train.experimental.PythonState):
+        return Nested(trackable.serialize, trackable.deserialize)
+    iterator = getattr(trackable, "_iterator", trackable)  # As in `as_numpy_iterator`.
+    if isinstance(iterator, tf.data.Iterator) and hasattr(
+        iterator, "_iterator_resource"
+    ):
+        return Iterator(iterator)
+    return None
+
+
+class Iterator(State):
+    """Where a `tf.data` iterator is, with what it has buffered."""
+
+    def read(self, session: Any) -> Arrays:
+        state = tf.raw_ops.SerializeIterator(
+            resource_handle=self.owner._iterator_resource
+        )
+        return {"": evaluate(tf.io.serialize_tensor(state), session)}
+
+    def objection(self, arrays: Arrays, session: Any) -> str | None:
+        is_text = arrays.keys() == {""} and (arrays[""].dtype, arrays[""].ndim) == (
+            object,
+            0,
+        )
+        return (
+            None
+            if is_text
+            else "is other state in the file than we save of an iterator"
+        )
+
+    def write(self, arrays: Arrays, session: Any) -> None:
+        tf.raw_ops.DeserializeIterator(
+            resource_handle=self.owner._iterator_resource,
+            serialized=tf.io.parse_tensor(arrays[""].item(), tf.variant),
+        )
 
 
 class Table(State):
@@ -61,6 +102,11 @@ class Vocabulary(State):
             return f"has {size} tokens in the file, {layer._frozen_vocab_size} here"
         return None
 
+    def caution(self, arrays: Arrays, session: Any) -> str | None:
+        if self.owner.input_vocabulary is None or self._holds(arrays, session):
+            return None
+        return "replaces the vocabulary that its constructor was given"
+
     def _holds(self, arrays: Arrays, session: Any) -> bool:
         own = self.read(session)
         return all(np.array_equal(own[suffix], arrays[suffix]) for suffix in own)
@@ -83,3 +129,9 @@ class Vocabulary(State):
             weights = tf.constant(arrays["-idf_weights"])
             layer.idf_weights = tf.Variable(weights, trainable=False, shape=[None])
             layer.idf_weights_const = weights
+            if layer.input_idf_weights is not None:
+                # The config has a weight for each token but the special ones.
+                own = arrays["-idf_weights"][layer._token_start_index() :][
+                    : len(tokens)
+                ]
+                layer.input_idf_weights = own.tolist()

@@ -1,4 +1,4 @@
-"""Keras variables on torch. Optimizers hold the very tensors, so a load fills those."""
+"""The variables of torch. Optimizers hold the very tensors, so a load fills those."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,7 +6,10 @@ from typing import Any
 import torch
 
 from ckptstructs.frameworks.backend import Action, Backend, Incoming
+from ckptstructs.frameworks.held import HeldArray, dtype_name
+from ckptstructs.frameworks.python.arrays import replace
 from ckptstructs.frameworks.variables import dtype_of, has_own_assign
+from ckptstructs.graph import dtypes
 from ckptstructs.graph.dtypes import Array, DType, Spec
 
 # NumPy and torch do not share the other floats, so those cross as integers.
@@ -58,10 +61,31 @@ class _Torch(Backend):
         return has_own_assign(variable)
 
 
-_TORCH = _Torch()
+class _Replaced(_Torch):
+    """A tensor in a root's structure may share memory with a model, so it is not filled."""
+
+    def receive(self, variables: Sequence[Any], specs: Sequence[Spec]) -> Incoming:
+        arrays = [spec.empty() for spec in specs]
+
+        def assign() -> None:
+            for variable, array in zip(variables, arrays, strict=True):
+                variable._value = from_numpy(array, variable._value)
+
+        return Incoming(arrays, assign)
+
+    def keep(self, variables: Sequence[Any]) -> Action:
+        tensors = [variable._value for variable in variables]
+        devices = [tensor.device for tensor in tensors]
+        tensors = [tensor.cpu() for tensor in tensors]
+        return lambda: replace(variables, list(map(torch.Tensor.to, tensors, devices)))
+
+
+_TORCH, _REPLACED = _Torch(), _Replaced()
 
 
 def backend_for(variable: Any) -> Backend | None:
+    if type(variable) is HeldArray:
+        return _REPLACED if variable.place else _TORCH
     value = variable._value
     is_usual = (
         type(value) in (torch.nn.Parameter, torch.Tensor)
@@ -69,6 +93,21 @@ def backend_for(variable: Any) -> Backend | None:
         and not value.is_meta
     )
     return _TORCH if is_usual else None
+
+
+def to_numpy(tensor: Any) -> Array:
+    return _as_array(
+        tensor.detach().cpu().resolve_conj(), dtypes.named(dtype_name(tensor))
+    )
+
+
+def from_numpy(array: Array, like: Any) -> Any:
+    """On the device of `like`, if that is a tensor."""
+    dtype = getattr(torch, array.dtype.name)
+    if dtype.is_floating_point and dtype not in _SHARED_FLOATS:
+        array = array.view(f"i{array.itemsize}")
+    tensor = torch.from_numpy(array).view(dtype)
+    return tensor.to(like.device) if isinstance(like, torch.Tensor) else tensor
 
 
 def _as_array(tensor: Any, dtype: DType) -> Array:

@@ -1,0 +1,123 @@
+"""Changes that need no argument to load, and those that no argument may make wrong."""
+
+import numpy as np
+import pytest
+
+from ckptstructs import CheckpointWarning, MismatchError, load_weights, save_weights
+from tests.checkpoint.refusals import refused
+from tests.support import (
+    Net,
+    X,
+    Y,
+    assert_same,
+    dense,
+    keras,
+    needs_keras_2,
+    needs_keras_3,
+    randomised,
+    to_numpy,
+)
+
+pytestmark = pytest.mark.stack
+
+
+def compiled(optimizer, is_frozen=False):
+    model = randomised(Net([dense(), dense()]))
+    model.parts[0].trainable = not is_frozen
+    model.compile(optimizer, "mse")
+    return model
+
+
+@pytest.mark.parametrize("has_stepped", [False, True])
+def test_slots_of_variables_that_are_now_frozen(has_stepped, path):
+    source, target = compiled("adam"), compiled("adam", is_frozen=True)
+    for model in (source, target)[: 1 + has_stepped]:
+        model.train_on_batch(X, Y)
+    report = load_weights(target, save_weights(source, path))
+
+    assert "optimizer/momentums/parts/0/kernel" in report.ignored
+    for model in (source, target):
+        model.train_on_batch(X, Y)
+    assert_same(source.parts[1], target.parts[1])
+
+
+def test_an_rnns_states_at_another_batch_size(path):
+    def make(size):
+        rnn = keras.layers.LSTM(2, stateful=True, name="rnn")
+        return keras.Sequential([keras.Input((2, 3), batch_size=size), rnn])
+
+    source, target = make(4), make(1)
+    source(np.ones((4, 2, 3), "float32"))
+    report = load_weights(target, save_weights(source, path))
+
+    np.testing.assert_equal(target.get_weights(), source.get_weights())
+    assert not any(to_numpy(state).any() for state in target.layers[0].states)
+    assert not [name for name in report.loaded if "states" in name]
+
+
+@needs_keras_2
+@pytest.mark.parametrize("stepped", [[], [0], [1]])
+def test_a_legacy_optimizer_that_never_took_a_step(stepped, path):
+    models = [compiled(keras.optimizers.legacy.Adam()) for _ in "ab"]
+    for index in stepped:
+        models[index].train_on_batch(X, Y)
+    load_weights(models[1], save_weights(models[0], path))
+
+    assert_same(*models)
+
+
+@needs_keras_3
+@pytest.mark.parametrize("is_saved", [True, False])
+def test_int8_codes_and_float_weights_never_load_as_each_other(is_saved, path):
+    source, target = randomised(Net(dense())), randomised(Net(dense()))
+    (source if is_saved else target).parts.quantize("int8")
+    save_weights(source, path)
+
+    with pytest.raises(MismatchError, match="quantize both alike"):
+        load_weights(target, path, allow_missing=True, allow_unused=True)
+
+
+@needs_keras_3
+def test_a_slot_that_copies_its_weight_starts_from_the_loaded_one(path):
+    class Anchored(keras.optimizers.SGD):
+        def build(self, variables):
+            super().build(variables)
+            self.anchors = [self.add_variable_from_reference(v, "a") for v in variables]
+            for anchor, variable in zip(self.anchors, variables, strict=True):
+                anchor.assign(variable)
+
+    source, target = randomised(Net([dense(), dense()])), compiled(Anchored())
+    target.optimizer.build(target.trainable_variables)
+    load_weights(target, save_weights(source, path))
+
+    assert_same(list(source.trainable_variables), list(target.optimizer.anchors))
+
+
+def test_replacing_a_vocabulary_that_the_constructor_was_given_warns(path):
+    source, target = (keras.layers.StringLookup(vocabulary=[word]) for word in "ab")
+    with pytest.warns(CheckpointWarning, match="its constructor was given"):
+        load_weights(target, save_weights(source, path))
+
+    assert target.get_vocabulary()[1:] == ["a"]
+    load_weights(target, path)  # The same one again is no news.
+
+
+def test_a_concatenation_in_another_order_warns(path):
+    def make(step):
+        x = keras.Input((3,))
+        parts = [dense(name="a")(x), dense(name="b")(x)][::step]
+        return keras.Model(x, dense(name="top")(keras.layers.Concatenate()(parts)))
+
+    with pytest.warns(CheckpointWarning, match="top is concatenated in another order"):
+        load_weights(make(-1), save_weights(make(1), path))
+
+
+def test_a_message_about_a_large_model_fits_a_screen(path):
+    def make(width):
+        layers = [keras.layers.Dense(width) for _ in range(200)]
+        return randomised(keras.Sequential([keras.Input((3,)), *layers]))
+
+    message = str(refused(make(2), save_weights(make(3), path)))
+
+    assert len(message) < 80 * 24
+    assert message.count("\n") < 24
