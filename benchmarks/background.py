@@ -1,60 +1,61 @@
-"""What a save of 1 GiB costs a training loop: `python benchmarks/background.py`.
+"""What a save costs `fit`, blocking and in the background: `python benchmarks/background.py`.
 
-Each turn runs the same number of steps, enough to outlast a background save. What a
-turn takes beyond one without a save is the time that training loses.
+`KERAS_BACKEND` chooses the backend. One `fit` saves every so many batches. A save's cost
+is what the batch that ends in it and the next one take, beyond two batches with no save near.
 """
 
-import itertools
+import statistics
 import tempfile
 import time
 
-import tensorflow as tf
-from turns import medians
+import keras
+import numpy as np
 
 import ckptstructs
 
-weights = [tf.Variable(tf.random.normal((2048, 2048))) for _ in range(64)]
-gradient = tf.ones((2048, 2048))
+# Enough batches between saves to outlast a write in the background.
+EVERY, SAVES, WIDTH = 12, 7, 2048
 
 
-@tf.function
-def step():
-    """Updates every weight in place, and keeps all cores busy."""
-    for weight in weights:
-        tf.raw_ops.ResourceApplyGradientDescent(
-            var=weight.handle, alpha=1e-3, delta=gradient
+class Clock(keras.callbacks.Callback):
+    def __init__(self):
+        super().__init__()
+        self.times = []
+
+    def on_train_batch_end(self, batch, logs=None):
+        float(logs["loss"])  # Waits for the device.
+        self.times.append(time.perf_counter())
+
+
+def costs(background):
+    """The time lost through the next step, and until the next save."""
+    layers = [keras.layers.Dense(WIDTH, use_bias=False) for _ in range(32)]
+    model = keras.Sequential([keras.Input((WIDTH,)), *layers])
+    model.compile(keras.optimizers.SGD(1e-6), "mse")
+    x = np.ones((EVERY * (SAVES + 2), WIDTH), "float32")
+    with tempfile.TemporaryDirectory(dir=".") as folder:
+        ours = ckptstructs.TrainingCheckpoint(
+            folder, every_steps=EVERY, keep=1, background=background
         )
+        model.fit(x, x, batch_size=1, verbose=0, callbacks=[ours, clock := Clock()])
+    taken = np.diff(clock.times, prepend=0)
+    usual = statistics.median(taken[2 : EVERY - 1])
+    # The first save also allocates the buffers.
+    starts = range(2 * EVERY - 1, EVERY * (SAVES + 1), EVERY)
+    return [
+        statistics.median(sum(taken[n : n + span]) - span * usual for n in starts)
+        for span in (2, EVERY)
+    ]
 
 
-with tempfile.TemporaryDirectory(dir=".") as folder:
-    manager = ckptstructs.CheckpointManager({"weights": weights}, folder, keep=1)
-    numbers = itertools.count()
-
-    def turn(wait=None, steps=1):
-        if wait is not None:
-            manager.save(next(numbers), wait=wait)
-        for _ in range(steps):
-            step()
-
-    def settle(_):
-        manager.wait()
-
-    step()
-    start = time.perf_counter()
-    turn(wait=False, steps=0)
-    print(f"First capture, into fresh memory: {time.perf_counter() - start:.2f} s")
-    for title, steps in (("With the next step", 1), ("With the next 60 steps", 60)):
-        turns = {
-            "none": lambda steps=steps: turn(None, steps),
-            "blocking": lambda steps=steps: turn(True, steps),
-            "background": lambda steps=steps: turn(False, steps),
-        }
-        times = medians(turns, 5, settle)
-        blocking, background = (
-            times[k] - times["none"] for k in ("blocking", "background")
-        )
-        print(
-            f"{title} ({times['none']:.2f} s): a blocking save costs {blocking:.2f} s, "
-            f"a background one {background:.2f} s, which is {background / blocking:.0%}"
-        )
-    manager.wait()
+print(f"512 MiB, on {keras.backend.backend()}")
+for title, blocking, behind in zip(
+    ("Through the next step", f"Over {EVERY} steps"),
+    costs(False),
+    costs(True),
+    strict=True,
+):
+    print(
+        f"{title}: a blocking save costs {blocking:.2f} s, "
+        f"a background one {behind:.2f} s, which is {behind / blocking:.0%}"
+    )

@@ -12,7 +12,6 @@ from ckptstructs.frameworks.backend import Arrays
 from ckptstructs.frameworks.walk import Walk
 from ckptstructs.graph.dtypes import Array, DType, Sort
 from ckptstructs.graph.nodes import Node, StoredNode, VariableNode
-from ckptstructs.matching import explain
 from ckptstructs.matching.plan import Plan
 
 
@@ -83,8 +82,6 @@ def warn_of_differences(
 ) -> None:
     """Comes before any assignment, since a warning may be turned into an error."""
     live.warn_of_unsavable(plan.active, "load")
-    for message in explain.cautions(file.name, plan):
-        errors.warn(message)
     cautions = [
         f"{node.path} {caution}"
         for node, state in live.states.items()

@@ -1,9 +1,10 @@
 """`load_weights`: open, walk, plan, check, apply."""
 
 import gc
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+from ckptstructs import errors
 from ckptstructs.checkpoint import building, check, collector, frozen_weights
 from ckptstructs.checkpoint.apply import apply
 from ckptstructs.errors import LoadReport
@@ -17,12 +18,11 @@ from ckptstructs.frameworks.transfer import Transfer
 from ckptstructs.frameworks.walk import Walk
 from ckptstructs.graph import lookup, traversal
 from ckptstructs.graph.lookup import Selector
-from ckptstructs.matching.explain import mismatch_error
+from ckptstructs.matching.explain import cautions, mismatch_error
 from ckptstructs.matching.match import Match, Rename
 from ckptstructs.matching.plan import Plan
 
 
-@collector.paused()
 def load_weights(
     root: Any,
     path: location.PathLike,
@@ -66,47 +66,64 @@ def load_weights(
         CheckpointError: The file has another format, or an argument names nothing.
         FileNotFoundError: There is no checkpoint at `path`.
     """
+    with opened(path) as file:
+        return load_from(
+            file,
+            root,
+            subtree=subtree,
+            rename=rename,
+            skip=skip,
+            allow_missing=allow_missing,
+            allow_unused=allow_unused,
+            session=session,
+        )
+
+
+@collector.paused()
+def load_from(
+    file: WeightsFile,
+    root: Any,
+    *,
+    subtree: str | None = None,
+    rename: Rename | None = None,
+    skip: Selector | Iterable[Selector] = (),
+    allow_missing: bool = False,
+    allow_unused: bool = False,
+    session: Any = None,
+    unavailable: Collection[str] = (),
+) -> LoadReport:
+    """`unavailable` are the arguments that the caller's user cannot pass, nor be told to."""
     skip = lookup.as_selectors(skip)
     if not callable(rename) or isinstance(rename, Mapping):
         rename = dict(rename or {})
         lookup.check_paths([*rename, *rename.values()], "rename")
 
-    with opened(path) as file:
-        live = Walk(root, loading=True)
-        saved = _graph_of(file, live, subtree)
-        live, plan, builds = _plan_with_optimizers(root, live, saved, rename, skip)
-        live.refuse_unsavable(plan.active, "load")
-        transfer = Transfer(live.first_variable(plan.active), session)
-        for model in live.models():
-            layers.sync_state(model)
-        plan.note_other_bases(frozen_weights.differing(plan.bases, live, transfer))
-        if not plan.fits(allow_missing=allow_missing, allow_unused=allow_unused):
-            raise mismatch_error(file.name, plan, allow_missing, allow_unused)
-
+    live = Walk(root, loading=True)
+    saved = _graph_of(file, live, subtree)
+    live, plan, builds = _plan_with_optimizers(root, live, saved, rename, skip)
+    live.refuse_unsavable(plan.active, "load")
+    transfer = Transfer(live.first_variable(plan.active), session)
+    plan.note_other_bases(frozen_weights.differing(plan.bases, live, transfer))
+    if fits := plan.fits(allow_missing=allow_missing, allow_unused=allow_unused):
         check.checksums(file, plan)
         plan.mismatched |= check.objections(file, plan, live, transfer.session)
-        if plan.mismatched:
-            raise mismatch_error(file.name, plan, allow_missing, allow_unused)
-        check.warn_of_differences(file, plan, live, transfer.session)
+    if plan.mismatched or not fits:
+        raise mismatch_error(file.name, plan, allow_missing, allow_unused, unavailable)
+    for message in cautions(file.name, plan, unavailable):
+        errors.warn(message)
+    check.warn_of_differences(file, plan, live, transfer.session)
 
-        if builds:
-            del live
-            transfer.forget()
-            gc.collect(0)  # Frees the trial slots, which are as large as the real ones.
-            building.build(builds, transfer.session)
-            live = Walk(root, loading=True)
-            other_bases = {node.path for node in plan.other_bases}
-            plan = _plan(live, saved, rename, skip)
-            plan.note_other_bases(
-                [node for node in plan.bases if node.path in other_bases]
-            )
-        apply(
-            file,
-            plan,
-            live,
-            transfer,
-            building.slot_starter(builds, live, plan, transfer),
-        )
+    if builds:
+        del live
+        transfer.forget()
+        gc.collect(0)  # Frees the trial slots, which are as large as the real ones.
+        building.build(builds, transfer.session)
+        live = Walk(root, loading=True)
+        other_bases = {node.path for node in plan.other_bases}
+        plan = _plan(live, saved, rename, skip)
+        plan.note_other_bases([n for n in plan.bases if n.path in other_bases])
+    start_slots = building.slot_starter(builds, live, plan, transfer)
+    apply(file, plan, live, transfer, start_slots)
     report = plan.report(failed=False)
     traversal.dismantle([*live.nodes, *plan.saved_nodes])
     return report

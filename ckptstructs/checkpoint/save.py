@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 from ckptstructs import threads
@@ -12,7 +11,7 @@ from ckptstructs.formats.bundle import commit, location
 from ckptstructs.formats.bundle.encode import Encoding
 from ckptstructs.formats.bundle.writer import Tensor
 from ckptstructs.frameworks.backend import Arrays
-from ckptstructs.frameworks.keras import active, layers
+from ckptstructs.frameworks.keras import active, frozen
 from ckptstructs.frameworks.kinds import LAYERS, Kind
 from ckptstructs.frameworks.python.snapshot import UnsavableError
 from ckptstructs.frameworks.transfer import Transfer
@@ -56,7 +55,10 @@ def save_weights(
         OSError: The files cannot be written. The old checkpoint is kept.
     """
     prefix = location.prefix_to_write(path)
-    capture(root, skip, session, skip_frozen=skip_frozen).write(prefix, fsync=fsync)
+    captured = capture(root, skip, session, skip_frozen=skip_frozen)
+    commit.write(
+        prefix, captured.batches, captured.sizes, captured.texts, durable=fsync
+    )
     return str(prefix)
 
 
@@ -67,14 +69,13 @@ class Capture:
     Attributes:
         batches: The tensors. Each batch is read from the variables when it is reached.
         sizes: About how large each tensor is.
+        trained: If asked for, the paths of the trainable weights, by their keys.
     """
 
     batches: Iterable[Sequence[Tensor]]
     sizes: list[int]
     texts: dict[str, bytes]
-
-    def write(self, prefix: Path, *, fsync: bool) -> None:
-        commit.write(prefix, self.batches, self.sizes, self.texts, durable=fsync)
+    trained: dict[str, str]
 
 
 @collector.paused()
@@ -84,6 +85,7 @@ def capture(
     session: Any = None,
     *,
     skip_frozen: bool = False,
+    list_trained: bool = False,
 ) -> Capture:
     live = Walk(root)
     skipped = _skipped(live.root, skip)
@@ -91,8 +93,6 @@ def capture(
     live.refuse_unsavable(nodes, "save")
     transfer = Transfer(live.first_variable(nodes), session)
     _refuse_if_unbuilt(live, nodes)
-    for model in live.models():
-        layers.sync_state(model)
     states, unread = _read_states(live, nodes, transfer.session)
     live.refuse_unsavable(unread, "save")
     live.warn_of_unsavable(nodes, "save")
@@ -124,9 +124,10 @@ def capture(
         yield from (read(later[part]) for part in threads.batches(sizes))
         traversal.dismantle(live.nodes)
 
-    return Capture(
-        batches(), sizes + [t.array.nbytes for t in at_once], encoding.texts()
-    )
+    weights = set(frozen.trained(live)) if list_trained else ()
+    trained = {key: n.path for n, key in encoding.keys.items() if n in weights}
+    all_sizes = sizes + [tensor.array.nbytes for tensor in at_once]
+    return Capture(batches(), all_sizes, encoding.texts(), trained)
 
 
 def _read_states(

@@ -15,6 +15,7 @@ from ckptstructs.errors import ArgumentError
 from ckptstructs.formats import catalog
 from ckptstructs.formats.catalog import Tensor
 from ckptstructs.formats.opening import opened
+from ckptstructs.formats.run_folder import step_of
 from ckptstructs.formats.weights_file import WeightsFile
 from ckptstructs.graph import paths
 
@@ -64,10 +65,10 @@ def run(options: argparse.Namespace) -> int:
             _as_json(tensor) | statistics.get(tensor.key, {}) for tensor in tensors
         ]
         totals = {"tensors": len(tensors), "values": root.values, "bytes": root.size}
-        output.print_json(
-            {"checkpoint": file.name, "totals": totals, "tensors": listed}
-        )
+        about = {"checkpoint": file.name, "step": step_of(file.name)}
+        output.print_json({**about, "totals": totals, "tensors": listed})
         return 0
+    output.show_step(step_of(file.name), options.path)
     headings = [
         "path",
         "shape",

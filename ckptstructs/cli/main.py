@@ -65,6 +65,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--rtol", type=tolerance, default=0.0, help="both are 0 by default")
     add = command("verify", "check every tensor's checksum", "path").add_argument
     add("--finite", action="store_true", help="also fail on NaN or infinity")
+    add("--all", action="store_true", help="check every step in a run's folder")
+    add = command("history", "show the steps in a run's folder").add_argument
+    add("run", metavar="RUN", help="the folder of a manager or a TrainingCheckpoint")
     add = command(
         "graph", "print the object graph as DOT, or draw it", "path"
     ).add_argument

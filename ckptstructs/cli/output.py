@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -30,6 +31,12 @@ def show(*parts: Any) -> None:
     for line in captured.get().splitlines():
         encoding = sys.stdout.encoding or "utf-8"
         print(line.rstrip().encode(encoding, "backslashreplace").decode(encoding))
+
+
+def show_step(step: int | None, path: str) -> None:
+    """Says which step of a run was chosen, if the user named only its folder."""
+    if step is not None and os.path.isdir(os.path.expanduser(path)):
+        show(f"Step {step}")
 
 
 def table(

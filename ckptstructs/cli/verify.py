@@ -5,27 +5,54 @@ from typing import Any
 
 from rich.text import Text
 
-from ckptstructs.cli import numbers, output
+from ckptstructs.cli import history, numbers, output
 from ckptstructs.errors import CorruptCheckpointError
 from ckptstructs.formats import catalog
+from ckptstructs.formats.bundle import location
 from ckptstructs.formats.opening import opened
+from ckptstructs.formats.run_folder import step_of
 from ckptstructs.formats.weights_file import WeightsFile
 from ckptstructs.graph import paths
 from ckptstructs.graph.dtypes import Sort
 
 
 def run(options: argparse.Namespace) -> int:
-    found: dict[str, Any] = {"tensors": 0, "damaged": [], "not_finite": []}
+    if options.all:
+        folder, records = history.steps_in(options.path)
+        reports = [
+            _report(str(folder.prefix(step)), options.finite) for step in records
+        ]
+    else:
+        reports = [_report(options.path, options.finite)]
+    is_fine = all(report["ok"] for report in reports)
+    if options.json:
+        output.print_json(
+            {"ok": is_fine, "steps": reports} if options.all else reports[0]
+        )
+    for report in () if options.json else reports:
+        output.show_step(report["step"], options.path)
+        _show(report, options)
+    return int(not is_fine)
+
+
+def _report(path: str, finite: bool) -> dict[str, Any]:
+    found: dict[str, Any] = {
+        "step": step_of(path),
+        "tensors": 0,
+        "damaged": [],
+        "not_finite": [],
+    }
     try:
-        with opened(options.path) as file:
-            _check(file, found, finite=options.finite)
+        found["step"] = step_of(prefix := str(location.prefix_to_read(path)))
+        with opened(prefix) as file:
+            _check(file, found, finite=finite)
     except CorruptCheckpointError as error:
         found["damaged"].append({"path": None, "reason": str(error)})
-    damaged, not_finite = found["damaged"], found["not_finite"]
-    is_fine = not (damaged or not_finite)
-    if options.json:
-        output.print_json({"ok": is_fine, **found})
-        return int(not is_fine)
+    return {"ok": not (found["damaged"] or found["not_finite"]), **found}
+
+
+def _show(found: dict[str, Any], options: argparse.Namespace) -> None:
+    damaged, not_finite, is_fine = found["damaged"], found["not_finite"], found["ok"]
     rows = [
         (Text("damaged", "red"), e["path"] or paths.printable(e["reason"]), "")
         for e in damaged
@@ -48,7 +75,6 @@ def run(options: argparse.Namespace) -> int:
         found["tensors"]
     )
     output.show(*[output.table([""] * 3, rows, left=3)] * bool(rows), *summary)
-    return int(not is_fine)
 
 
 def _check(file: WeightsFile, found: dict[str, Any], *, finite: bool) -> None:

@@ -1,5 +1,6 @@
 """The one walk over live objects, which saving, loading and auditing share."""
 
+import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
@@ -23,6 +24,7 @@ from ckptstructs.graph.nodes import (
     LayerNode,
     Node,
     OptimizerNode,
+    StackNode,
     StateNode,
     VariableNode,
     check_count,
@@ -30,6 +32,23 @@ from ckptstructs.graph.nodes import (
 
 # What format version 1 did not look at.
 _NEW_KINDS = (Kind.TORCH_MODULE, Kind.PARAMETER, Kind.ARRAY)
+BESIDE, USERS_STATE = "_fit", "state"
+
+
+@dataclasses.dataclass
+class Beside:
+    """A root, and further roots that go under its edge `BESIDE`. Its own paths stay."""
+
+    root: Any
+    parts: dict[str, Any]
+
+
+def check_root(root: Any) -> None:
+    if not (holders.is_structure(root) or anatomy.may_hold_state(as_root(root))):
+        raise TypeError(
+            "The root must be a model, layer, container, module or other object with "
+            f"state, or a dict of them, not a {type(root).__name__}."
+        )
 
 
 class Walk:
@@ -53,12 +72,10 @@ class Walk:
         loading: bool = False,
     ) -> None:
         """`substitutes` gives, by id, optimizers to look at in place of the real ones."""
-        root = as_root(root)
-        if not (holders.is_structure(root) or anatomy.may_hold_state(root)):
-            raise TypeError(
-                "The root must be a model, layer, container, module or other object with "
-                f"state, or a dict of them, not a {type(root).__name__}."
-            )
+        root, parts = (
+            (root.root, root.parts) if isinstance(root, Beside) else (root, {})
+        )
+        check_root(root)
         self.nodes: list[Node] = []
         self.objects: dict[Node, Any] = {}
         self.states: dict[Node, State] = {}
@@ -71,14 +88,29 @@ class Walk:
         self._alive: list[Any] = []  # So that no id in use is given to another object.
         self._by_kind: dict[Kind, list[Node]] = {kind: [] for kind in Kind}
         self._visited = 0
-        self.root = self.reach(root, None, "")
+        self.root = self.reach(as_root(root), None, "")
         self.must_be_read.add(self.root)
         self.visit_new_nodes()
-        add_plain_state(self, loading=loading)
+        add_plain_state(self, self.root, loading=loading)
         self.visit_new_nodes()
+        if parts:
+            self._add_beside(parts, loading=loading)
         accounting.add_what_is_left(self)
         tie_up_layers(self)
         optimizer_nodes.visit_all(self, substitutes or {})
+
+    def _add_beside(self, parts: dict[str, Any], *, loading: bool) -> None:
+        holder = self.attach(self.root, BESIDE, object())
+        # A load that does not ask for any of it passes it over without a word.
+        self.root.excuse(BESIDE, with_warning=loading)
+        if isinstance(self.root, StackNode):
+            self.root.attribute_names = [*self.root.attribute_names, BESIDE]
+        for name, part in parts.items():
+            node = self.attach(holder, name, as_root(part))
+            holder.excuse(name, with_warning=name == USERS_STATE)
+            self.visit_new_nodes()
+            add_plain_state(self, node, loading=loading)
+            self.visit_new_nodes()
 
     # What a walk has found.
 

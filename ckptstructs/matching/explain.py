@@ -1,6 +1,8 @@
 """The message of a `MismatchError`: what does not fit, and the argument that helps."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import itertools
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from ckptstructs.errors import MismatchError, shortened
 from ckptstructs.graph.nodes import LayerNode, Node, OptimizerNode, TensorNode
@@ -15,8 +17,13 @@ _MOST_SUGGESTED = 8
 
 
 def mismatch_error(
-    name: str, plan: Plan, allow_missing: bool, allow_unused: bool
+    name: str,
+    plan: Plan,
+    allow_missing: bool,
+    allow_unused: bool,
+    unavailable: Collection[str] = (),
 ) -> MismatchError:
+    """No advice is given that needs one of the `unavailable` arguments."""
     report = plan.report(failed=True)
     missing = [] if allow_missing and plan.loads_a_weight else plan.missing
     unused = [] if allow_unused and plan.loads_a_weight else plan.unused
@@ -34,12 +41,28 @@ def mismatch_error(
     }
     lines = [f"{name} does not fit this model. Nothing was loaded."]
     lines += [f"  {title + ':':<24}{text}" for title, text in rows.items() if text]
-    lines += _advice(plan, missing, unused)
+    lines += filter(
+        None, (_usable(a, unavailable) for a in _advice(plan, missing, unused))
+    )
     return MismatchError("\n".join(lines), report)
 
 
-def cautions(name: str, plan: Plan) -> Iterator[str]:
+def _usable(advice: str, unavailable: Collection[str]) -> str:
+    """Its sentences, up to the first that names an unavailable argument."""
+    sentences = re.split(r"(?<=\.) (?=[A-Z])", advice)
+    return " ".join(
+        itertools.takewhile(
+            lambda s: all(f"{n}=" not in s for n in unavailable), sentences
+        )
+    )
+
+
+def cautions(name: str, plan: Plan, unavailable: Collection[str]) -> list[str]:
     """What to warn of in a load that goes ahead."""
+    return [_usable(caution, unavailable) for caution in _cautions(name, plan)]
+
+
+def _cautions(name: str, plan: Plan) -> Iterator[str]:
     active = set(plan.active)
     here = [node.path for node in plan.one_sided if node in active]
     there = [plan.file_path(node) for node in plan.one_sided if node not in active]

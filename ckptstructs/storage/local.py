@@ -35,6 +35,13 @@ class LocalStore:
     def delete(self, name: str) -> None:
         (self._folder / name).unlink(missing_ok=True)
 
+    def move(self, names: Sequence[str], folder: str) -> None:
+        target = self._folder / folder
+        for name in names:
+            disk.make_folder(target, durable=True)
+            os.rename(self._folder / name, target / name)
+            disk.flush_path(target, self._folder)
+
     def _scratch(self, name: str, purpose: str) -> Path:
         return self._folder / f".{name}.ckptstructs-{purpose}"
 

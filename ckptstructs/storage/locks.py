@@ -1,25 +1,45 @@
 """A lock among writers, which ends with its process and leaves no file behind."""
 
 import contextlib
+import io
 import os
+import threading
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
 from ckptstructs.storage import mounts
 
+# Each thread's open lock files. No thread takes a lock that it still means to hold.
+_HELD: weakref.WeakValueDictionary[tuple[int, Path], io.FileIO] = (
+    weakref.WeakValueDictionary()
+)
+
 
 @contextlib.contextmanager
 def sole_writer(lock_file: Path) -> Iterator[None]:
+    # An interrupt can leave this generator suspended, and its traceback keeps that alive.
+    if abandoned := _HELD.get(key := (threading.get_ident(), lock_file)):
+        abandoned.close()
     while True:
         with open(lock_file, "ab", buffering=0) as file:
+            _HELD[key] = file
             # The holder that we waited for has deleted its file, so lock the new one.
             if _lock(file.fileno(), lock_file) and not is_at(file.fileno(), lock_file):
                 continue
             try:
                 yield
             finally:
-                lock_file.unlink(missing_ok=True)
+                if not file.closed:
+                    lock_file.unlink(missing_ok=True)
             return
+
+
+def drop_abandoned() -> None:
+    """Ends the locks that an interrupt left to this thread, which means to hold none."""
+    for (thread, _), file in list(_HELD.items()):
+        if thread == threading.get_ident():
+            file.close()
 
 
 def _lock(descriptor: int, path: Path) -> bool:

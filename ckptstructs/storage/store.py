@@ -49,6 +49,9 @@ class Store(Protocol):
     def delete(self, name: str) -> None:
         """Deletes the file, if there is one."""
 
+    def move(self, names: Sequence[str], folder: str) -> None:
+        """Moves the files, in this order, to a subfolder, which it makes."""
+
     def changing(self, name: str) -> AbstractContextManager[None]:
         """Keeps out others who would change the files that go by `name`."""
 

@@ -5,13 +5,17 @@ import contextlib
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 
 import numpy as np
 
-from ckptstructs import threads
+from ckptstructs import interrupts, threads
+from ckptstructs.checkpoint.save import Capture
 from ckptstructs.formats.bundle.writer import Tensor
 from ckptstructs.graph.dtypes import Array
+from ckptstructs.storage import locks
 
 
 class Buffers:
@@ -44,31 +48,86 @@ class Buffers:
             np.copyto(self._arrays[key], array)
 
 
-class Job:
-    """Work in flight. Python waits for it before it exits."""
+class Writer:
+    """Has one save in flight at a time, and never refills its buffers under that."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._buffers = folder, Buffers()
+        self._job: _Job | None = None
+
+    def start(self, captured: Capture, write: Callable[[], object]) -> None:
+        self.wait()
+        locks.drop_abandoned()  # The other thread would wait for them.
+        captured.batches = [self._buffers.copy(captured.batches)]
+        self._job = _IN_FLIGHT[self._folder] = _Job(write)
+        self._job.start()
+
+    def wait(self) -> None:
+        """Raises the save's failure, once. After an interrupt, it can be called again."""
+        if self._job:
+            self._job.finish()
+
+    def wait_for_others(self) -> None:
+        """Such as the writer of a `fit` that has raised. A failure stays that one's."""
+        if job := _IN_FLIGHT.get(self._folder):
+            job.wait()
+
+
+class _Job:
+    """Work in flight. Python waits for it before it exits.
+
+    Nothing here joins the thread: after an interrupted `join`, Python takes it for ended.
+    """
 
     def __init__(self, work: Callable[[], object]) -> None:
+        self._work = [work]
         self._error: BaseException | None = None
-        self._thread = threading.Thread(
-            target=self._run, args=(work,), name="ckptstructs save", daemon=False
-        )
-        self._thread.start()
-        atexit.register(self.finish)  # So that a failure is not lost at exit.
+        self._is_started = self._is_done = False
+        self._outcome: dict[str, str] = {}  # `setdefault` lets just one thread decide.
+        self._running = threading.Lock()
+        self._running.acquire()
 
-    def _run(self, work: Callable[[], object]) -> None:
+    def start(self) -> None:
+        atexit.register(self.finish)  # So that a failure is not lost at exit.
+        with interrupts.held():
+            threading.Thread(
+                target=self._run, name="ckptstructs save", daemon=False
+            ).start()
+            self._is_started = True
+
+    def _run(self) -> None:
         if sys.platform == "linux":
             # Gives way to training. Elsewhere, this would slow the whole process.
             with contextlib.suppress(OSError):
-                os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), 10)
+                os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), 19)
         try:
-            work()
+            if self._outcome.setdefault("is", "run") == "run":
+                self._work.pop()()
         except BaseException as error:
             self._error = error
+        self._is_done = True
+        self._running.release()
+
+    def wait(self) -> None:
+        if not self._is_started and self._outcome.setdefault("is", "dropped") != "run":
+            return  # `start` has raised.
+        while not self._is_done:
+            self._running.acquire(timeout=_SECONDS_BETWEEN_LOOKS)
 
     def finish(self) -> None:
-        """Waits, and raises the work's error, once."""
-        self._thread.join()
-        atexit.unregister(self.finish)
-        error, self._error = self._error, None
-        if error is not None:
-            raise error
+        self.wait()
+        try:
+            if self._error is not None:
+                raise self._error
+        except BaseException as raised:
+            if raised is self._error:
+                self._error = None
+            raise
+        finally:
+            if self._error is None:
+                atexit.unregister(self.finish)
+
+
+# Only a second thread that waits at once needs more than one look.
+_SECONDS_BETWEEN_LOOKS = 0.5
+_IN_FLIGHT: weakref.WeakValueDictionary[Path, _Job] = weakref.WeakValueDictionary()

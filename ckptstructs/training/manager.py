@@ -1,30 +1,47 @@
 """`CheckpointManager`: numbered checkpoints, of which the newest and the best are kept."""
 
-from collections.abc import Mapping
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
-from ckptstructs.checkpoint.save import capture
-from ckptstructs.errors import ArgumentError
+from ckptstructs.checkpoint.load import load_from
 from ckptstructs.formats.bundle import location
-from ckptstructs.training.background import Buffers, Job
-from ckptstructs.training.folder import Folder
-from ckptstructs.training.ranking import Ranking, whole_number
+from ckptstructs.formats.run_folder import Folder
+from ckptstructs.formats.run_records import Record, latest_ranking
+from ckptstructs.formats.weights_file import WeightsFile
+from ckptstructs.graph import lookup
+from ckptstructs.graph.lookup import Selector
+from ckptstructs.matching.match import Rename
+from ckptstructs.training.arguments import require_monitor, single_numbers, whole_number
+from ckptstructs.training.keeper import Keeper
+from ckptstructs.training.retention import Retention
 from ckptstructs.training.run import Run
+
+_IF_NOT_NEW = (
+    "Call restore() and count on from the step it returns, go back with rewind(step), or "
+    "start the new run in another folder."
+)
 
 
 class CheckpointManager:
     """Saves numbered steps of a training run in one folder, and restores the newest.
 
-    All its state is on disk, so a new process carries on where the last one ended.
-    Under `MultiWorkerMirroredStrategy`, every worker makes the same calls, on a folder
-    that they share.
+    All its state is on disk, so a new process carries on where the last one ended. As a
+    context manager, it waits for a background save on the way out. Under
+    `MultiWorkerMirroredStrategy`, every worker makes the same calls, on a folder that
+    they share.
 
     Args:
         root: What to save, as for `save_weights`.
         directory: The folder. It is made at the first save.
-        keep: How many of the newest steps to keep.
-        monitor: The name of a metric. The best step by it is kept as well.
+        keep: How many of the newest steps to keep, or None for all.
+        keep_best: How many of the best steps by `monitor` to keep as well.
+        keep_every: If given, the steps that are divisible by it are kept as well.
+        monitor: The name of a metric to rank the steps by.
         mode: `"min"` or `"max"`: which values of `monitor` are the better ones.
+        skip: What to leave out of every save and restore, as for `save_weights`.
+        skip_frozen: Whether to leave out frozen weights, as for `save_weights`.
     """
 
     def __init__(
@@ -32,14 +49,25 @@ class CheckpointManager:
         root: Any,
         directory: location.PathLike,
         *,
-        keep: int = 3,
+        keep: int | None = 3,
+        keep_best: int = 1,
+        keep_every: int | None = None,
         monitor: str | None = None,
         mode: Literal["min", "max"] | None = None,
+        skip: Selector | Iterable[Selector] = (),
+        skip_frozen: bool = False,
     ) -> None:
         folder = Folder(location.local(directory).absolute())
-        self._run = Run(root, folder, Ranking(keep, monitor, mode))
-        self._buffers = Buffers()
-        self._job: Job | None = None
+        retention = Retention.checked(keep, keep_best, keep_every, monitor, mode)
+        self._run = Run(root, Keeper(folder, retention, _IF_NOT_NEW), skip, skip_frozen)
+        self._ranking = retention.ranking
+        self._unrecorded: set[str] = set()
+
+    def __enter__(self) -> CheckpointManager:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.wait()
 
     @property
     def steps(self) -> list[int]:
@@ -47,9 +75,18 @@ class CheckpointManager:
         return list(self._run.records())
 
     @property
+    def history(self) -> dict[int, dict[str, float]]:
+        """The metrics of each committed step, oldest first."""
+        return {step: record["metrics"] for step, record in self._run.records().items()}
+
+    @property
     def best_step(self) -> int | None:
-        """The committed step with the best value of `monitor`, or None."""
-        return self._run.ranking.best(self._run.records())
+        """The best committed step by `monitor`, or by the last one that the folder had."""
+        records = self._run.records()
+        ranking = self._ranking or latest_ranking(records)
+        return next(
+            iter(ranking._replace(most=1).best(records) if ranking else ()), None
+        )
 
     def save(
         self, step: int, metrics: Mapping[str, Any] | None = None, *, wait: bool = True
@@ -57,7 +94,7 @@ class CheckpointManager:
         """Saves the root as `step`, and then deletes the steps that are no longer kept.
 
         Args:
-            step: A whole number, above the newest step that is intact.
+            step: A whole number, above the newest good step.
             metrics: Values by name, including `monitor`. Without them, the step cannot
                 be the best.
             wait: If false, returns once the values are copied, and writes them in the
@@ -67,28 +104,28 @@ class CheckpointManager:
             ValueError: The step is not new, or `metrics` lacks `monitor`.
         """
         self.wait()
-        run, step = self._run, whole_number("step", step, least=0)
-        record = {"metrics": run.ranking.numbers_in(metrics)}
-        if wait:
-            run.save(step, record)
-            return
-        if run.workers.are_several:
-            raise ArgumentError(
-                "wait=False cannot be used with several workers, which must agree that "
-                "a save has ended before they train on."
-            )
-        run.refuse_old_step(step)
-        captured = capture(run.root)
-        captured.batches = [self._buffers.copy(captured.batches)]
-        self._job = Job(lambda: run.write(step, captured, record))
+        step = whole_number("step", step, least=0)
+        found = single_numbers(metrics or {}, self._unrecorded)
+        if self._ranking and metrics is not None:
+            require_monitor(self._ranking.monitor, found)
+        self._run.save(step, {"metrics": found}, wait=wait)
 
     def wait(self) -> None:
         """Returns once a background save has ended, and raises its failure, if any."""
-        if self._job:
-            self._job.finish()
+        self._run.wait()
 
-    def restore(self, step: int | None = None) -> int | None:
-        """Loads `step`, or else the newest step that is intact.
+    def restore(
+        self,
+        step: int | None = None,
+        *,
+        rename: Rename | None = None,
+        skip: Selector | Iterable[Selector] = (),
+        allow_missing: bool = False,
+        allow_unused: bool = False,
+    ) -> int | None:
+        """Loads `step`, or else the newest step that is intact and, if any is, finite.
+
+        The other arguments are those of `load_weights`.
 
         Returns:
             The step, or None if the folder holds none.
@@ -98,6 +135,31 @@ class CheckpointManager:
             MismatchError: The checkpoint does not fit the root.
             FileNotFoundError: There is no such `step`.
         """
-        self.wait()
         step = None if step is None else whole_number("step", step, least=0)
-        return self._run.restore(step, lambda record: None)
+        skipped = [*self._run.skip, *lookup.as_selectors(skip)]
+
+        def load(file: WeightsFile, record: Record) -> None:
+            load_from(
+                file,
+                self._run.root,
+                rename=rename,
+                skip=skipped,
+                allow_missing=allow_missing,
+                allow_unused=allow_unused,
+                unavailable=["subtree"],
+            )
+
+        return self._run.restore(step, load)
+
+    def rewind(self, step: int) -> int:
+        """Restores `step`, and moves the later steps to the subfolder `set-aside`.
+
+        The run can then be saved from there on again. If the restore fails, nothing moves.
+
+        Returns:
+            The step.
+        """
+        step = whole_number("step", step, least=0)
+        self.restore(step)
+        self._run.set_aside_after(step)
+        return step

@@ -1,18 +1,21 @@
 """Saving and restoring the steps of a run, in one process or in several."""
 
-import errno
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
-from ckptstructs import errors
-from ckptstructs.checkpoint.load import load_weights
-from ckptstructs.checkpoint.save import Capture, capture
-from ckptstructs.errors import ArgumentError, CheckpointError, CorruptCheckpointError
+from ckptstructs.checkpoint.save import capture
+from ckptstructs.errors import ArgumentError, CheckpointError
+from ckptstructs.formats.run_records import Record
+from ckptstructs.formats.weights_file import WeightsFile
 from ckptstructs.frameworks.kinds import Kind
 from ckptstructs.frameworks.walk import Walk
 from ckptstructs.frameworks.workers import Workers, sharing
-from ckptstructs.training.folder import Folder, Record
-from ckptstructs.training.ranking import Ranking
+from ckptstructs.graph import lookup
+from ckptstructs.graph.lookup import Selector
+from ckptstructs.training import choosing
+from ckptstructs.training.background import Writer
+from ckptstructs.training.keeper import Keeper
 
 _NO_STEP = -1
 
@@ -20,9 +23,17 @@ _NO_STEP = -1
 class Run:
     """What the manager and the callback share."""
 
-    def __init__(self, root: Any, folder: Folder, ranking: Ranking) -> None:
-        self.root, self.folder, self.ranking = root, folder, ranking
-        self.damaged: set[int] = set()
+    def __init__(
+        self,
+        root: Any,
+        keeper: Keeper,
+        skip: Selector | Iterable[Selector],
+        skip_frozen: bool,
+    ) -> None:
+        self.root, self.keeper, self.folder = root, keeper, keeper.folder
+        self.skip, self._skip_frozen = lookup.as_selectors(skip), skip_frozen
+        self._writer = Writer(self.folder.path)
+        self.wait = self._writer.wait
         self._workers: Workers | None = None
 
     @property
@@ -36,113 +47,86 @@ class Run:
 
     def records(self) -> dict[int, Record]:
         """The steps that are not known to be damaged, oldest first."""
-        found = self.folder.records().items()
-        return {s: record for s, record in found if record and s not in self.damaged}
+        passed_over = self.keeper.passed_over
+        return {
+            step: record
+            for step, record in self.folder.records().items()
+            if record and not (step in passed_over and record.get("finite", True))
+        }
 
-    def refuse_old_step(self, step: int) -> None:
-        for other in reversed(self.folder.records()):
-            if other >= step and self.folder.is_intact(other):
-                raise ArgumentError(
-                    f"Cannot save step {step}: {self.folder.path} already holds step "
-                    f"{other}. Call restore() and count on from the step it returns, or "
-                    "start the new run in another folder."
-                )
-
-    def save(self, step: int, record: Record, *, replace: bool = False) -> None:
+    def save(
+        self,
+        step: int,
+        record: Record,
+        *,
+        root: Any = None,
+        replace: bool = False,
+        wait: bool = True,
+    ) -> None:
+        """`root` is what to save, if that is more than the run's own."""
+        self.wait()
+        if not wait:
+            self.refuse_several_workers("wait=False")
+            self.keeper.in_the_way(step, self.folder.listing(), replace=replace)
         # Every worker reads the variables, since that can be a collective.
-        captured = capture(self.root)
-        self._on_chief(lambda: self.write(step, captured, record, replace=replace))
+        captured = capture(
+            self.root if root is None else root,
+            self.skip,
+            skip_frozen=self._skip_frozen,
+            list_trained=True,
+        )
+        write = partial(self.keeper.write, step, captured, record, replace=replace)
+        if wait:
+            self._on_chief(write)
+        else:
+            self._writer.start(captured, write)
 
-    def write(
-        self, step: int, captured: Capture, record: Record, *, replace: bool = False
-    ) -> int:
-        with self.folder.sole_writer():
-            self.refuse_old_step(step + replace)
-            self.folder.write(step, captured, record)
-            self.damaged.discard(step)
-            # Whatever lies beyond `step` is damaged, or it would have been refused.
-            sound = {s: record for s, record in self.records().items() if s <= step}
-            if step not in sound:
-                message = f"Step {step} was deleted or changed as it was saved"
-                raise OSError(errno.EIO, message, str(self.folder.path))
-            self.folder.keep_only(self.ranking.kept(sound), set(self.folder.records()))
-        return step
+    def refuse_several_workers(self, option: str) -> None:
+        if self.workers.are_several:
+            raise ArgumentError(
+                f"{option} cannot be used with several workers, which must agree that a "
+                "save has ended before they train on."
+            )
 
-    def restore(
-        self, step: int | None, prepare: Callable[[Record], None]
-    ) -> int | None:
-        """`prepare` sees the record of the step that is about to be loaded."""
+    def restore(self, step: int | None, load: choosing.Use) -> int | None:
+        self.wait()
+        self._writer.wait_for_others()
 
-        def load(chosen: int) -> int:
-            prepare(self.folder.records().get(chosen) or {})
-            load_weights(self.root, self.folder.prefix(chosen))
-            return chosen
-
-        def verify(chosen: int) -> int:
-            self.folder.verify(chosen)
-            return chosen
+        def choose(use: choosing.Use) -> int | None:
+            if step is not None:
+                return choosing.use_step(self.folder, step, use)
+            return choosing.use_newest(self.folder, use, self.keeper.passed_over)
 
         if not self.workers.are_several:
-            chosen = self._newest_that_works(step, load)
-        else:
-            # Loading may build an optimizer, which is a collective. So no worker starts
-            # until all have seen the step that the chief chose.
-            chosen = self._on_chief(lambda: self._newest_that_works(step, verify))
-            if chosen != _NO_STEP:
-                self._together(lambda: verify(chosen))
-                self._together(lambda: load(chosen))
-        return None if chosen == _NO_STEP else chosen
+            return choose(load)
+        # Loading may build an optimizer, which is a collective. So no worker starts
+        # until all have seen the step that the chief chose.
+        chosen = self._on_chief(partial(choose, _verify))
+        for use in () if chosen is None else (_verify, load):
+            self._together(partial(choosing.use_step, self.folder, chosen or 0, use))
+        return chosen
 
-    def _newest_that_works(
-        self, step: int | None, attempt: Callable[[int], int]
-    ) -> int:
-        records = self.folder.records()
-        if step is not None:
-            if step not in records:
-                held = errors.shortened([str(other) for other in records]) or "none"
-                message = f"No step {step} among those kept ({held})"
-                raise FileNotFoundError(errno.ENOENT, message, str(self.folder.path))
-            return attempt(step)
-        if not records:
-            if foreign := self.folder.foreign_checkpoints():
-                errors.warn(
-                    f"Starting over: {errors.shortened(foreign)} in {self.folder.path} "
-                    "did not come from this manager. To load one, use load_weights."
-                )
-            return _NO_STEP
-        failures: list[str] = []
-        for candidate in reversed(records):
-            try:
-                if failures:
-                    # The warning may be made an error, so it comes before the load.
-                    self.folder.verify(candidate)
-                    errors.warn(
-                        f"Restoring step {candidate} instead. {' '.join(failures)}"
-                    )
-                elif records[candidate] is None:
-                    self.folder.verify(candidate)
-                return attempt(candidate)
-            except CorruptCheckpointError as error:
-                self.damaged.add(candidate)
-                failures.append(str(error))
-        raise CorruptCheckpointError(
-            f"Every checkpoint in {self.folder.path} is damaged. To start over, move "
-            f"the folder away. {' '.join(failures)}"
-        )
+    def set_aside_after(self, step: int) -> None:
+        self._on_chief(partial(self.keeper.rewind, step))
 
-    def _on_chief(self, work: Callable[[], int]) -> int:
-        return self._together(work if self.workers.is_chief else lambda: 0)
+    def _on_chief(self, work: Callable[[], int | None]) -> int | None:
+        return self._together(work if self.workers.is_chief else lambda: None)
 
-    def _together(self, work: Callable[[], int]) -> int:
-        """Returns the chief's result once all are done. If one raises, all do."""
+    def _together(self, work: Callable[[], int | None]) -> int | None:
+        """Returns the chief's step once all are done. If one raises, all do."""
+        workers = self.workers
         try:
-            result = work()
+            step = work()
         except Exception:
-            self.workers.agree(0, failed=True)
+            workers.agree(0, failed=True)
             raise
-        result, failed = self.workers.agree(result, failed=False)
+        step, failed = workers.agree(_NO_STEP if step is None else step, failed=False)
         if failed:
             raise CheckpointError(
                 f"Another worker failed on {self.folder.path}, and its log says why."
             )
-        return result
+        return None if step == _NO_STEP else step
+
+
+def _verify(file: WeightsFile, record: Record) -> None:
+    file.check(list(file.tensors))

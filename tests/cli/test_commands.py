@@ -1,5 +1,4 @@
 import html
-import json
 import os
 import pty
 import shutil
@@ -33,17 +32,6 @@ MARKUP = [
     "\\N",
     "\x1b[2J\n",
 ]
-
-
-@pytest.fixture
-def run(capsys):
-    def run(*arguments, code=0):
-        assert main([str(argument) for argument in arguments]) == code
-        out, err = capsys.readouterr()
-        assert bool(out) != bool(err) or "-o" in arguments
-        return json.loads(out) if "--json" in arguments and out else out + err
-
-    return run
 
 
 @pytest.fixture

@@ -90,7 +90,7 @@ def test_an_open_file_outlasts_its_replacement_and_removal(path):
     with opened(path) as file:
         for number in (2, 3):
             write(path, {"a": np.array(number)})
-        commit.remove(path)
+        commit.remove(path, os.listdir(path.parent))
 
         assert file.read("a") == 1
 
@@ -104,7 +104,7 @@ def test_a_reader_sees_one_version_or_none_while_others_write_and_remove(path):
         ):
             write(path, {"a": np.array(number), "b": np.array(number)})
             if number % 3 == 0:
-                commit.remove(path)
+                commit.remove(path, os.listdir(path.parent))
 
     writer = threading.Thread(target=churn)
     writer.start()

@@ -5,11 +5,13 @@ would otherwise fail silently.
 """
 
 import importlib
+import inspect
 
 import pytest
 
 from ckptstructs import List, load_weights, save_weights
-from ckptstructs.frameworks import anatomy
+from ckptstructs.frameworks import anatomy, generators
+from ckptstructs.frameworks.keras import callback_states, fit_loop
 from ckptstructs.frameworks.kinds import Kind, kind_of
 from tests.optional import HAS_TENSORFLOW, tf
 from tests.support import (
@@ -163,6 +165,53 @@ def test_jax_puts_arrays_alike_by_its_private_way_and_its_public_one(
 
     assert_same(source, target)
     assert jax._place_of(target.kernel.value) == place
+
+
+def test_the_loop_of_fit_is_in_reach():
+    found = {}
+
+    class Look(keras.callbacks.Callback):
+        def on_train_begin(self, logs=None):
+            loop = fit_loop.of_caller(self.model)
+            found.update(vars(loop), can_skip=loop.can_skip, is_in=loop.frame_test())
+            assert found["is_in"](inspect.currentframe())
+
+    net = built(Net(dense()))
+    net.compile("sgd", "mse")
+    net.fit(X, X, validation_data=(X, X), verbose=0, callbacks=[Look()])
+
+    assert found["can_skip"]
+    assert found["validates"]
+    assert found.get("has_arrays", False) == KERAS_3
+    assert not found["is_in"](inspect.currentframe())
+    assert not KERAS_3 or hasattr(net, "_symbolic_build")
+    listed = found["callback_list"]
+    assert hasattr(listed, "_async_train") == hasattr(listed, "_async_dispatch")
+
+
+def test_keras_callbacks_keep_their_state_where_we_look():
+    made = [
+        keras.callbacks.EarlyStopping("loss"),
+        keras.callbacks.ReduceLROnPlateau("loss"),
+        keras.callbacks.ModelCheckpoint("a.keras", "loss", save_best_only=True),
+    ]
+    for callback in made:
+        callback.set_model(fitted())
+        callback.on_train_begin()
+        assert callback.monitor_op or callback._set_monitor_op() or callback.monitor_op
+
+    found = [tuple(state) for state in callback_states.read(made).values()]
+    assert found == list(callback_states._ATTRIBUTES.values())
+
+
+@needs_keras_3
+def test_the_global_seed_generator_is_the_one_that_keras_draws_from():
+    keras.random.normal(())
+    states, drawn = generators.global_states(), float(keras.random.normal(()))
+    generators.set_global_states(states)
+
+    assert states["keras"] is not None
+    assert float(keras.random.normal(())) == drawn
 
 
 def test_keras_classes_are_known_by_name():

@@ -126,6 +126,24 @@ def fit_in_folder(folder, epochs):
     return model
 
 
+def fit_with_state(folder, state, stop_at=None):
+    """Four batches an epoch, for at most two epochs. It may stop in the second."""
+
+    class Count(keras.callbacks.Callback):
+        def on_train_batch_end(self, batch, logs=None):
+            state["batches"] += 1
+            self.model.stop_training = state["batches"] == stop_at
+
+    model = randomised(Net(List([dense()])))
+    if not pathlib.Path(folder).exists():
+        numbered(model)
+    model.compile(keras.optimizers.SGD(0.0), "mse")
+    stopping = keras.callbacks.EarlyStopping("loss", patience=9, min_delta=1e9)
+    callbacks = [Count(), stopping, TrainingCheckpoint(folder, keep=1, state=state)]
+    model.fit(X, Y, 2, epochs=2, shuffle=False, verbose=0, callbacks=callbacks)
+    return model, stopping
+
+
 def new_pickled():
     """Only TensorFlow's variables, since Keras's own pickles do not outlast a version."""
     slots, owner = UniqueNameTracker(), ckptstructs.Checkpointable()
@@ -206,6 +224,7 @@ FILES = {
     "v1-towers": write_towers,
     "v1.pickle": write_pickle,
     "v1-folder": lambda path: fit_in_folder(path, epochs=3),
+    "v2-folder": lambda path: fit_with_state(path, {"batches": 0}, stop_at=7),
     "v2-own": write_run,
     "v2-towers": write_towers,
     "v2-state": lambda path: save_weights(new_state()[0], path, skip_frozen=True),

@@ -12,6 +12,7 @@ from tests.goldens.specimen import (
     OWN_FOLDER,
     expected,
     fit_in_folder,
+    fit_with_state,
     new,
     new_run,
     new_state,
@@ -150,3 +151,16 @@ def test_a_runs_folder(written_on, tmp_path):
 
     assert_same(expected(model), model)
     assert (model.history.epoch, manager.steps) == ([3], [4, 8])
+
+
+@pytest.mark.parametrize("written_on", ["keras2", "keras3"])
+def test_a_runs_folder_in_mid_epoch(written_on, tmp_path):
+    folder = shutil.copytree(FOLDER / written_on / "v2-folder", tmp_path / "run")
+    whole, _ = fit_with_state(tmp_path / "whole", {"batches": 0})
+    model, stopping = fit_with_state(folder, state := {"batches": -1})
+
+    assert_same(expected(model), model)
+    assert (state, stopping.wait) == ({"batches": 8}, 1)
+    assert model.history.history["loss"] == pytest.approx(
+        whole.history.history["loss"][1:]
+    )

@@ -61,7 +61,7 @@ def test_a_resumed_run_is_bit_identical(tmp_path):
 
 
 @on_every_stack
-def test_a_resume_in_mid_epoch_repeats_that_epoch(tmp_path):
+def test_a_resume_in_mid_epoch_trains_the_batches_that_remain(tmp_path):
     def callback():
         return TrainingCheckpoint(tmp_path, every_steps=3, keep=9)
 
@@ -71,8 +71,8 @@ def test_a_resume_in_mid_epoch_repeats_that_epoch(tmp_path):
     assert steps_in(tmp_path) == [3, 4, 6]
 
     assert train(model, [callback()]) == [1, 2]
-    assert steps_in(tmp_path) == [3, 4, 6, 9, 10, 12, 14]
-    assert model.optimizer.iterations.numpy() == 14
+    assert steps_in(tmp_path) == [3, 4, 6, 8, 9, 12]
+    assert model.optimizer.iterations.numpy() == 12
 
 
 def test_a_dataset_of_unknown_length(tmp_path):

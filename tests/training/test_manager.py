@@ -15,7 +15,7 @@ from ckptstructs import (
     save_weights,
 )
 from tests.optional import tf
-from tests.support import Variable, run_python
+from tests.support import Net, Variable, built, dense, run_python
 
 pytestmark = pytest.mark.stack
 
@@ -89,7 +89,7 @@ def test_the_best_is_kept_too(mode, best, tmp_path):
     scores = [math.nan, 5, 1, 1, 9, math.nan, None, 4]
     for step, score in enumerate(scores):
         counter = Counter(tmp_path, keep=1, monitor="score", mode=mode)
-        metrics = {"score": tf.constant(score or 0.0), "curve": [1, 2]}
+        metrics = {"score": tf.constant(score or 0.0)}
         counter.save(step, metrics=score and metrics)
         assert (counter.manager.best_step is None) == (step == 0)
 
@@ -104,6 +104,8 @@ def test_the_best_is_kept_too(mode, best, tmp_path):
     [
         {"keep": 0},
         {"keep": 1.5},
+        {"keep_best": 2},
+        {"keep_every": 0},
         {"monitor": "x"},
         {"mode": "min"},
         {"monitor": "x", "mode": "auto"},
@@ -140,8 +142,9 @@ def test_a_damaged_step_gives_way_to_the_one_before(damage, tmp_path):
         counter.restore(5)
     with pytest.warns(CheckpointWarning, match=r"Restoring step 1 instead.*-5.*-4"):
         assert counter.restore() == 1
+    damaged = {file.name: file.read_bytes() for file in tmp_path.glob("*-[45].*")}
     assert counter.save(2).manager.steps == [1, 2]
-    assert len(os.listdir(tmp_path)) == 5
+    assert {f.name: f.read_bytes() for f in tmp_path.glob("set-aside/*/*")} == damaged
 
 
 @every_damage
@@ -198,3 +201,146 @@ def test_a_pending_save_finishes_at_exit(tmp_path):
     run_python("-c", f"from {__name__} import Counter; {save}")
 
     assert Counter(tmp_path, 10**7).restore() == 1
+
+
+def save_scores(folder, scores, start=1, **options):
+    counter = Counter(folder, **options)
+    for step, score in enumerate(scores, start):
+        counter.save(step, metrics={"score": score})
+    return counter.manager
+
+
+@pytest.mark.parametrize(
+    ("options", "kept"),
+    [
+        ({"keep": None}, [1, 2, 3, 4, 5, 6, 7]),
+        ({"keep": 1, "keep_every": 3}, [3, 6, 7]),
+        ({"keep": 1, "keep_best": 2, "monitor": "score", "mode": "min"}, [2, 4, 7]),
+        ({"keep": 2, "keep_best": 0, "monitor": "score", "mode": "min"}, [6, 7]),
+    ],
+)
+def test_what_is_kept(options, kept, tmp_path):
+    scores = [5, 1, 6, 2, 7, 8, 9]
+    manager = save_scores(tmp_path, scores, **options)
+
+    assert manager.history == {step: {"score": scores[step - 1]} for step in kept}
+
+
+@pytest.mark.parametrize("options", [{}, {"monitor": "score", "mode": "max"}])
+def test_reopening_with_other_options_deletes_no_best_step_or_milestone(
+    options, tmp_path
+):
+    save_scores(
+        tmp_path, [5, 1, 6, 7], keep=1, keep_every=3, monitor="score", mode="min"
+    )
+    manager = save_scores(tmp_path, [8, 9, 10], start=5, keep=1, **options)
+
+    assert manager.steps == [2, 3, 7]
+    assert manager.best_step == (7 if options else 2)
+
+
+def test_a_metric_that_cannot_be_recorded_warns_once(tmp_path):
+    counter = Counter(tmp_path)
+    metrics = {"loss": np.ones(1), "curve": [1, 2], "note": "fine"}
+    with pytest.warns(CheckpointWarning, match="'curve', 'note'"):
+        counter.save(1, metrics=metrics)
+
+    assert counter.save(2, metrics=metrics).manager.history[2] == {"loss": 1}
+
+
+class Diverging(Counter):
+    """Its weight belongs to a layer, beside a variable that is infinite on purpose."""
+
+    def __init__(self, folder, **options):
+        layer = built(dense())
+        self.weight = layer.bias
+        self.set(-1)
+        root = {"layer": layer, "best": Variable(math.inf)}
+        self.manager = CheckpointManager(root, folder, **options)
+
+    def diverge(self, *steps, **options):
+        self.set(math.nan)
+        for step in steps:
+            with (
+                pytest.warns(CheckpointWarning, match="layer/bias hold NaN"),
+                self.manager,
+            ):
+                self.manager.save(step, {"loss": 0}, **options)
+        return self
+
+
+@pytest.mark.parametrize("wait", [True, False])
+def test_steps_that_are_not_finite_push_out_no_finite_one(wait, tmp_path):
+    options = {"keep": 2, "monitor": "loss", "mode": "min", "keep_every": 3}
+    run = Diverging(tmp_path, **options).save(1, 2, metrics={"loss": 1})
+    run.diverge(3, 4, 5, 6, wait=wait)
+    assert (run.manager.steps, run.manager.best_step) == ([1, 2, 5, 6], 1)
+
+    run = Diverging(tmp_path, **options)
+    with pytest.warns(
+        CheckpointWarning, match="step 2 instead.*not finite in step 6, 5"
+    ):
+        assert run.restore() == 2
+    assert run.manager.restore(6) == 6
+    assert np.isnan(run.weight.numpy()).all()
+    assert run.save(6, wait=wait).restore() == 6
+    assert run.manager.steps == [1, 2, 6]
+    assert sorted(os.listdir(tmp_path / "set-aside")) == ["5", "6"]
+
+
+def test_with_no_finite_step_the_newest_is_restored(tmp_path):
+    run = Diverging(tmp_path).diverge(1, 2)
+
+    with pytest.warns(CheckpointWarning, match="not finite"):
+        assert run.manager.restore() == 2
+
+
+@every_damage
+def test_a_step_that_is_damaged_under_a_running_manager_is_not_deleted(
+    damage, tmp_path
+):
+    counter = Counter(tmp_path, keep=2).save(1, 2)
+    damage(tmp_path, 2)
+    counter.save(3)
+
+    # Only reading all of a step would show a flipped bit.
+    assert (1 in counter.manager.steps) == (damage is not flip)
+    assert list(tmp_path.rglob("ckptstructs-2.*"))
+
+
+def test_rewinding_sets_the_later_steps_aside(tmp_path):
+    counter = Counter(tmp_path, keep=None).save(1, 2, 3)
+    for _ in range(2):
+        assert counter.manager.rewind(1) == 1
+        assert (counter.weight.numpy()[0], counter.manager.steps) == (1, [1])
+        load_weights({"w": counter.weight}, tmp_path)
+        counter.save(2)
+
+    with pytest.raises(FileNotFoundError):
+        counter.manager.rewind(0)
+    assert counter.manager.steps == [1, 2]
+    for name, step in (("2", 2), ("2-2", 2), ("3", 3)):
+        load_weights({"w": counter.weight}, tmp_path / "set-aside" / name)
+        assert counter.weight.numpy()[0] == step
+
+
+def test_options_of_saving_and_loading_and_only_advice_that_can_be_followed(tmp_path):
+    source, target = (built(Net({name: dense(), "cache": dense()})) for name in "ab")
+    CheckpointManager(source, tmp_path, skip="parts/cache").save(1)
+    manager = CheckpointManager(target, tmp_path, skip="parts/cache")
+
+    assert manager.restore(rename={"parts/a": "parts/b"}) == 1
+    np.testing.assert_equal(
+        target.parts["b"].get_weights(), source.parts["a"].get_weights()
+    )
+    with pytest.raises(MismatchError, match="seems to sit further down") as raised:
+        CheckpointManager(source.parts["a"], tmp_path).restore()
+    assert "subtree=" not in str(raised.value)
+
+
+def test_leaving_the_block_raises_a_failed_background_save(tmp_path):
+    counter = Counter(tmp_path)
+    (tmp_path / ".ckptstructs-1.ckptstructs-staging").write_text("in the way")
+
+    with pytest.raises(FileExistsError), counter.manager:
+        counter.save(1, wait=False)

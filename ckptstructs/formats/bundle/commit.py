@@ -29,15 +29,18 @@ def write(
     texts: Mapping[str, bytes],
     *,
     durable: bool,
+    names: Sequence[str] | None = None,
 ) -> None:
     """Saves tensors of about these `sizes`, and the small `texts` that describe them.
 
-    A batch is let go before the next one is asked for.
+    A batch is let go before the next one is asked for, and `texts` is read after the
+    last. A caller that keeps other writers out can give the `names` of the present files.
     """
     disk.make_folder(prefix.parent, durable=durable)
     store, name = location.store_of(prefix), prefix.name
     with store.changing(name):
-        taken = _clear_stale_data(store, name)
+        data = files.data_names(store.names() if names is None else names, name)
+        taken = _clear_stale_data(store, name, data)
         busy = threads.worth_starting(sizes)
         count = next(n for n in itertools.count(busy) if n not in taken)
         with store.draft(name, durable=durable) as draft:
@@ -55,15 +58,15 @@ def write(
             index_file.append(memoryview(index.encode(count, written)))
             index_file.finish()
             draft.publish()
-        _remove_data(store, name, keep=count)
+        _remove_data(store, data, keep=count)
 
 
-def remove(prefix: Path) -> None:
-    """Deletes a checkpoint, index first, and anything that a crashed save left."""
+def remove(prefix: Path, names: Sequence[str]) -> None:
+    """Deletes a checkpoint with these files, index first, and what a crashed save left."""
     store, name = location.store_of(prefix), prefix.name
     with store.changing(name):
         store.delete(files.index_name(name))
-        _remove_data(store, name, keep=None)
+        _remove_data(store, files.data_names(names, name), keep=None)
 
 
 def tidy(prefix: Path) -> None:
@@ -71,12 +74,11 @@ def tidy(prefix: Path) -> None:
     store, name = location.store_of(prefix), prefix.name
     if store.is_changing(name):
         with store.changing(name):
-            _clear_stale_data(store, name)
+            _clear_stale_data(store, name, files.data_names(store.names(), name))
 
 
-def _remove_data(store: Store, name: str, keep: int | None) -> None:
-    sets = files.data_names(store, name)
-    stale = [file for count, listed in sets.items() if count != keep for file in listed]
+def _remove_data(store: Store, data: dict[int, list[str]], keep: int | None) -> None:
+    stale = [file for count, listed in data.items() if count != keep for file in listed]
 
     def delete(share: list[str]) -> None:
         for file in share:
@@ -87,9 +89,9 @@ def _remove_data(store: Store, name: str, keep: int | None) -> None:
     threads.run(partial(delete, share) for share in shares if share)
 
 
-def _clear_stale_data(store: Store, name: str) -> set[int]:
+def _clear_stale_data(store: Store, name: str, data: dict[int, list[str]]) -> set[int]:
     """Deletes data files that no index refers to. Returns the shard counts left."""
-    counts = set(files.data_names(store, name))
+    counts = set(data)
     try:
         with contextlib.closing(store.open(files.index_name(name))) as file:
             in_use = index.header(files.read_index(file)).shards
@@ -98,5 +100,5 @@ def _clear_stale_data(store: Store, name: str) -> set[int]:
     except (Malformed, CheckpointError):
         return counts  # There is no telling. The commit clears them all.
     if counts - {in_use}:
-        _remove_data(store, name, keep=in_use)
+        _remove_data(store, data, keep=in_use)
     return set() if in_use is None else {in_use}

@@ -3,7 +3,7 @@
 import contextlib
 import errno
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from ckptstructs.formats.bundle import index, table
 from ckptstructs.formats.bundle.wire import Malformed
@@ -22,11 +22,11 @@ def data_name(name: str, shard: int, count: int) -> str:
     return f"{name}.data-{shard:05}-of-{count:05}"
 
 
-def data_names(store: Store, name: str) -> dict[int, list[str]]:
-    """The data files that go by `name`, by the number of shards in their names."""
+def data_names(names: Iterable[str], name: str) -> dict[int, list[str]]:
+    """The data files among `names` that go by `name`, by the number of shards in their names."""
     pattern = re.compile(re.escape(name) + DATA_SUFFIX)
     found: dict[int, list[str]] = {}
-    for match in filter(None, map(pattern.fullmatch, store.names())):
+    for match in filter(None, map(pattern.fullmatch, names)):
         found.setdefault(int(match[1]), []).append(match[0])
     return found
 

@@ -53,10 +53,18 @@ def store_of(prefix: Path) -> Store:
 def has_lost_its_index(prefix: Path) -> bool:
     """Whether data files lie there with no index, and no save or deletion explains it."""
     store, name = store_of(prefix), prefix.name
-    if not files.data_names(store, name) or store.is_changing(name):
+    if not files.data_names(store.names(), name) or store.is_changing(name):
         return False
     # One of those may have ended just now, so look again.
-    return bool(files.data_names(store, name)) and not index_of(prefix).exists()
+    has_data = bool(files.data_names(store.names(), name))
+    return has_data and not index_of(prefix).exists()
+
+
+def lost_index_error(prefix: Path) -> CorruptCheckpointError:
+    return CorruptCheckpointError(
+        f"{index_of(prefix)} is missing, and the data files beside it cannot be read "
+        "without it."
+    )
 
 
 def prefix_to_write(path: PathLike) -> Path:
@@ -86,10 +94,7 @@ def prefix_to_read(path: PathLike) -> Path:
         return _prefix_in(given.parent)
     prefix = _without_suffix(given)
     if has_lost_its_index(prefix):
-        raise CorruptCheckpointError(
-            f"{index_of(prefix)} is missing, and the data files beside it cannot be "
-            "read without it."
-        )
+        raise lost_index_error(prefix)
     if given.is_file():
         refuse_other_format(given)
         raise CheckpointError(

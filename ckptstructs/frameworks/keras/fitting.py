@@ -4,6 +4,9 @@ import json
 from typing import Any
 
 from ckptstructs.frameworks.keras import active
+from ckptstructs.frameworks.kinds import Kind
+from ckptstructs.frameworks.walk import Walk
+from ckptstructs.graph.traversal import reach, tensors_among
 
 keras = active.module()
 
@@ -42,11 +45,33 @@ def build_config(model: Any) -> Any:
         return None
 
 
-def has_own_rebuild(model: Any) -> bool:
+def is_built(model: Any) -> bool:
+    return all(layer.built for layer in Walk(model).objects_of(Kind.LAYER))
+
+
+def count_weights(model: Any) -> int:
+    """Without the optimizers' state, which a load builds by itself."""
+    walk = Walk(model)
+    return len(tensors_among(reach(walk.root, walk.of_kind(Kind.OPTIMIZER))))
+
+
+def rebuild(model: Any, config: Any) -> None:
+    if _has_own_rebuild(model):
+        model.build_from_config(config)
+    else:
+        _trace(model, config)
+
+
+def can_rebuild(model: Any) -> bool:
+    config = build_config(model)
+    return config is not None and (_has_own_rebuild(model) or _trace(model, config))
+
+
+def _has_own_rebuild(model: Any) -> bool:
     return type(model).build_from_config is not keras.Model.build_from_config
 
 
-def trace(model: Any, config: Any) -> bool:
+def _trace(model: Any, config: Any) -> bool:
     """Builds the model, if its config says enough, without running it on any data.
 
     Keras's `build_from_config` would pass over sublayers if the model has a `build`,

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ckptstructs.frameworks.keras import layers
-from ckptstructs.frameworks.kinds import Kind, generation_of
+from ckptstructs.frameworks.kinds import LAYERS, Kind, generation_of, is_module
 from ckptstructs.frameworks.walk import Walk
 from ckptstructs.graph.nodes import Node, OptimizerNode, VariableNode
 from ckptstructs.graph.traversal import reach
@@ -18,6 +18,22 @@ def mark_untrained(live: Walk) -> None:
         for variable in () if layer.trainable else layers.own_variables(layer):
             if isinstance(own := live.node_of(variable), VariableNode):
                 own.is_frozen = True
+
+
+def trained(live: Walk) -> list[Node]:
+    """The trainable weights of layers and modules. A root's other variables may be anything."""
+    mark_untrained(live)
+    modules = [n for n in live.of_kind(Kind.TRACKABLE) if is_module(live.objects[n])]
+    owners = [n for kind in (*LAYERS, Kind.TORCH_MODULE) for n in live.of_kind(kind)]
+    together = Node({str(n): owner for n, owner in enumerate(owners + modules)})
+    blocked = live.of_kind(Kind.OPTIMIZER) + live.of_kind(Kind.METRIC)
+    return [
+        node
+        for node in reach(together, blocked)
+        if isinstance(node, VariableNode)
+        and live.objects[node].trainable
+        and not node.is_frozen
+    ]
 
 
 def unchanging(live: Walk) -> set[Node]:

@@ -23,6 +23,8 @@ def node_for(layer: Any) -> LayerNode:
 def visit_layer(walk: Walk, node: LayerNode, layer: Any) -> None:
     traits = layers.traits(type(layer))
     node.is_built, node.is_model = bool(layer.built), traits.is_model
+    if traits.is_model:
+        layers.sync_state(layer)
     if traits.wraps_torch:
         _visit_wrapped_module(walk, node, layer)
         return

@@ -31,14 +31,14 @@ def as_root(root: Any) -> Any:
     return _whole_state(root) or root
 
 
-def add_plain_state(walk: Walk, *, loading: bool) -> None:
-    root = walk.objects[walk.root]
+def add_plain_state(walk: Walk, start: Node, *, loading: bool) -> None:
+    root = walk.objects[start]
     if not holders.is_structure(root):
         return
     top = Holder(root)
-    seen = {id(root): (walk.root, top)}
+    seen = {id(root): (start, top)}
     # Each structure, and whether a load can get a new member into the root through it.
-    pending = [(walk.root, top, top.is_mutable)]
+    pending = [(start, top, top.is_mutable)]
     for node, holder, can_change in pending:
         names = set()
         for name, member, place in holder.members():

@@ -28,8 +28,9 @@ def holding(variable: Any, given: Any) -> Any:
     session = given or tf.compat.v1.get_default_session()
     if session is None:
         raise CheckpointError(
-            "These variables belong to a tf.Graph. Pass session=, or make this call "
-            "inside `with tf.compat.v1.Session():`."
+            "These variables belong to a tf.Graph. Make this call inside "
+            "`with tf.compat.v1.Session():`. save_weights and load_weights also take one, "
+            "as session=."
         )
     return session
 

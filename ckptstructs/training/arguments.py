@@ -1,0 +1,46 @@
+"""Steps, counts and metrics as users give them."""
+
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ckptstructs import errors
+from ckptstructs.errors import ArgumentError
+
+
+def whole_number(name: str, value: Any, *, least: int) -> int:
+    """Takes a variable or a tensor too, such as `optimizer.iterations`."""
+    number = np.asarray(value.numpy() if hasattr(value, "numpy") else value)[()]
+    if not isinstance(number, numbers.Integral) or int(number) < least:
+        raise ArgumentError(
+            f"{name} must be a whole number from {least} up, not {value!r}."
+        )
+    return int(number)
+
+
+def single_numbers(metrics: Mapping[str, Any], told: set[str]) -> dict[str, float]:
+    """Warns of the other metrics, unless they are in `told`, which it adds them to."""
+    found, others = {}, []
+    for name, value in metrics.items():
+        try:
+            # NumPy 2 refuses an array of one element, and torch warns of a gradient.
+            found[str(name)] = float(value.item() if hasattr(value, "item") else value)
+        except (TypeError, ValueError, RuntimeError, OverflowError):
+            others += [str(name)] * (str(name) not in told)
+    if others:
+        told.update(others)
+        errors.warn(
+            f"Only single numbers are recorded with a step, and so not the metrics "
+            f"{errors.shortened(list(map(repr, others)))}."
+        )
+    return found
+
+
+def require_monitor(monitor: str, found: Mapping[str, float]) -> None:
+    if monitor not in found:
+        raise ArgumentError(
+            f"monitor={monitor!r} is not among the metrics that are single numbers: "
+            f"{', '.join(map(repr, found)) or 'there are none'}."
+        )

@@ -1,0 +1,157 @@
+"""Brings a `fit` back to where a step of its folder left it."""
+
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from ckptstructs import errors
+from ckptstructs.checkpoint.load import load_from
+from ckptstructs.errors import CheckpointError, MismatchError
+from ckptstructs.formats.run_records import Record
+from ckptstructs.formats.weights_file import WeightsFile
+from ckptstructs.frameworks import generators
+from ckptstructs.frameworks.keras import callback_states, fitting, running_values
+from ckptstructs.frameworks.keras.fit_loop import Loop
+from ckptstructs.frameworks.python.states import Nested
+from ckptstructs.frameworks.walk import BESIDE, USERS_STATE, Beside
+from ckptstructs.training.position import Position
+from ckptstructs.training.run import Run
+
+# What a file holds beside the model. A step at an epoch's end has just the first two.
+Moment = dict[str, Any]
+_PARTS = (
+    "callbacks",
+    "random",
+    "random_at_epoch_start",
+    "metrics",
+    "logs",
+    "validating",
+)
+_NOT_OF_THE_CALLBACK = ("subtree", "rename", "allow_missing", "allow_unused")
+
+
+def with_moment(model: Any, moment: Moment, state: Any) -> Beside:
+    """The root that saves `moment` and `state` beside the model, or loads them."""
+    parts: dict[str, Any] = {
+        name: Nested(partial(moment.get, name), partial(moment.__setitem__, name))
+        for name in moment
+    }
+    return Beside(model, parts if state is None else {**parts, USERS_STATE: state})
+
+
+@dataclasses.dataclass
+class Resumption:
+    """Loads a step, and then winds the data forward.
+
+    Reading the data again draws from generators, and may change the user's state. So both
+    are put back after it.
+    """
+
+    run: Run
+    loop: Loop
+    state: Any
+    moment: Moment = dataclasses.field(default_factory=dict)
+    position: Position = dataclasses.field(default_factory=Position)
+    build_config: Any = None
+    # False if the model has just come out of the `fit` that saved the step.
+    is_loaded: bool = False
+
+    def load_newest(self, *, is_built: bool) -> bool:
+        """Returns whether there was a step."""
+        records = []
+
+        def load(file: WeightsFile, record: Record) -> None:
+            if "progress" not in record:
+                raise CheckpointError(
+                    f"{self.run.folder.path} was written by a CheckpointManager, and does "
+                    "not say which epoch to resume at. Give this callback its own folder."
+                )
+            records.append(record)
+            self.build_config = record["progress"]["build_config"]
+            if not is_built and self.build_config is not None:
+                fitting.rebuild(self.run.root, self.build_config)
+            self._load(file, record, skip=[f"{BESIDE}/{USERS_STATE}"])
+
+        step = self.run.restore(None, load)
+        if step is not None:
+            self.position, self.is_loaded = Position.of_step(step, records[-1]), True
+        return step is not None
+
+    def _load(self, file: WeightsFile, record: Record, skip: list[str]) -> None:
+        self.moment.update(dict.fromkeys(_PARTS))
+        try:
+            load_from(
+                file,
+                with_moment(self.run.root, self.moment, self.state),
+                skip=[*self.run.skip, *(() if self.state is None else skip)],
+                unavailable=_NOT_OF_THE_CALLBACK,
+            )
+        except MismatchError as error:
+            advice = (
+                "To train a changed model, load it with load_weights first, and give "
+                "TrainingCheckpoint a new folder."
+            )
+            raise MismatchError(f"{error}\n{advice}", error.report) from None
+
+    def load_users_state(self) -> None:
+        if self.is_loaded and self.state is not None:
+            self.run.restore(self.position.step, partial(self._load, skip=[]))
+
+    def restore_callbacks(self) -> None:
+        # A `fit` that follows one that ended starts its callbacks anew, as in Keras.
+        if self.loop.callback_list and (self.is_loaded or self.position.batch):
+            states = self.moment.get("callbacks") or {}
+            callback_states.write(self.loop.callback_list.callbacks, states)
+
+    def wind_forward(self, poll: Callable[[], object]) -> None:
+        """Passes the finished epochs now, and the first batches of the next as it starts."""
+        loop, position = self.loop, self.position
+        first = position.first_epoch or 0
+        if not self.is_loaded:
+            self.moment["random"] = generators.global_states()
+        if not loop.can_skip:
+            if position.batch:
+                errors.warn(
+                    f"This fit's loop cannot start at a batch, so epoch {position.epoch} "
+                    f"starts again, and its first {position.batch} batches count twice."
+                )
+            position.batch, position.steps_before = 0, position.step
+        elif self.is_loaded or loop.has_arrays:
+            loop.pass_epochs(first, position.epoch - first)
+        else:  # The data itself has been through those epochs.
+            position.first_epoch = position.epoch
+        # An iterator in the user's state must not be read past its end.
+        if not (position.batch and loop.reads_on):
+            self.load_users_state()
+        self._set_generators("random_at_epoch_start" if position.batch else "random")
+        if position.batch:
+            # Callbacks will begin the epoch a second time, and may set a rate by it.
+            undo = running_values.keep_settings(self.run.root)
+            then = partial(self._enter_epoch, undo)
+            loop.pass_batches(position.batch, self.moment.get("logs") or {}, poll, then)
+
+    def _enter_epoch(self, undo: Callable[[], object]) -> None:
+        undo()
+        self.load_users_state()
+        values = self.moment.get("metrics")
+        if values and not running_values.set_metrics(
+            self.run.root, values, self.loop.build_metrics
+        ):
+            errors.warn(
+                "The model's metrics are not those that were saved, so the logs of epoch "
+                f"{self.position.epoch} cover only the batches that remain."
+            )
+        self._set_generators("random")
+
+    def enter_validation(self) -> None:
+        """The step may be from after the data's own end of the epoch, which has run again."""
+        if self.moment.pop("validating", None):
+            self.load_users_state()
+            self.moment.pop("validating", None)
+            self._set_generators("random")
+
+    def _set_generators(self, name: str) -> None:
+        # A file has only the chief's, and workers must not all draw the same numbers.
+        if self.moment.get(name) and not self.run.workers.are_several:
+            generators.set_global_states(self.moment[name])
