@@ -14,7 +14,7 @@ _Item = TypeVar("_Item")
 BATCH_BYTES = 128 << 20
 # Below this, a thread costs more than it saves.
 _BYTES_PER_THREAD = 8 << 20
-_MOST_THREADS = 8
+_MOST_THREADS = min(os.cpu_count() or 1, 8)
 
 
 def batches(sizes: Sequence[int]) -> Iterator[slice]:
@@ -35,7 +35,7 @@ def batches(sizes: Sequence[int]) -> Iterator[slice]:
 
 def worth_starting(sizes: Sequence[int]) -> int:
     """How many threads, this one included, should work on tensors of these sizes."""
-    most = min(os.cpu_count() or 1, _MOST_THREADS, len(sizes))
+    most = min(_MOST_THREADS, len(sizes))
     return max(1, min(most, sum(sizes) // _BYTES_PER_THREAD))
 
 

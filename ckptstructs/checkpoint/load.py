@@ -170,9 +170,9 @@ def _plan(
     if live.of_kind(Kind.OPTIMIZER):
         frozen.mark_untrained(live)
     paths = lookup.expand(skip, live.root, saved.root, must_match=is_final)
-    return Plan(
-        Match(live.root, saved.root, rename, paths), is_old_file=not saved.version
-    )
+    match = Match(live.root, saved.root, rename, paths)
+    live.locate_variables(match.path_when_saved)
+    return Plan(match, is_old_file=not saved.version)
 
 
 def _plan_with_optimizers(

@@ -93,6 +93,7 @@ def capture(
     live.refuse_unsavable(nodes, "save")
     transfer = Transfer(live.first_variable(nodes), session)
     _refuse_if_unbuilt(live, nodes)
+    live.locate_variables(lambda node: None if node in skipped else node.path)
     states, unread = _read_states(live, nodes, transfer.session)
     live.refuse_unsavable(unread, "save")
     live.warn_of_unsavable(nodes, "save")

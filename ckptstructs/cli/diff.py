@@ -48,8 +48,14 @@ def run(options: argparse.Namespace) -> int:
                 found["changed"].append(_change(a, b, count, largest))
             elif a.dtype.sort is not Sort.OPAQUE:
                 same += 1
+        opaque = len(pairs) - same - len(found["reshaped"]) - len(found["changed"])
+        bases, others = map(catalog.frozen_in, (file_a, file_b))
+        found["changed"] += [
+            {"path": node.path, "frozen": True}
+            for key, node in bases.items()
+            if key in others and node.checksum != others[key].checksum
+        ]
     differing = sum(map(len, found.values()))
-    opaque = len(pairs) - same - len(found["reshaped"]) - len(found["changed"])
     if options.json:
         output.print_json({**found, "same": same, "not_compared": opaque})
         return int(differing > 0)
@@ -90,6 +96,8 @@ def _detail(kind: str, entry: dict[str, Any]) -> str:
         return f"{tuple(entry['a'])} to {tuple(entry['b'])}"
     if kind != "changed":
         return f"{entry['dtype']} {tuple(entry['shape'])}"
+    if "frozen" in entry:
+        return "left out as frozen, with another checksum"
     parts = [" to ".join(entry["dtypes"])] * (len(set(entry["dtypes"])) > 1)
     if entry["differing"]:
         parts.append(

@@ -9,6 +9,7 @@ from ckptstructs.graph import paths
 from ckptstructs.graph.dtypes import DType, Shape
 from ckptstructs.graph.nodes import (
     DESCRIPTION,
+    LeftOutNode,
     Node,
     OptimizerNode,
     StackNode,
@@ -41,6 +42,12 @@ def tensors_in(file: WeightsFile) -> list[Tensor]:
         Tensor(path, key, specs[key].dtype, specs[key].shape, specs[key].size, identity)
         for key, (path, identity) in named.items()
     ]
+
+
+def frozen_in(file: WeightsFile) -> dict[Hashable, LeftOutNode]:
+    """The weights that the file has only the checksums of, by identity."""
+    found = _identities(file.graph().root).items()
+    return {key: node for node, key in found if isinstance(node, LeftOutNode)}
 
 
 def _shown(suffix: str) -> str:

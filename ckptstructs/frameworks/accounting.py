@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from ckptstructs.frameworks import anatomy, variables
 from ckptstructs.frameworks.keras import attributes, labelling, layers
 from ckptstructs.frameworks.kinds import (
-    KERAS_PACKAGES,
+    FRAMEWORKS,
     LAYERS,
     STRUCTURES,
     Kind,
@@ -27,7 +27,6 @@ if TYPE_CHECKING:
     from ckptstructs.frameworks.walk import Walk
 
 _LISTINGS = ("weights", "trainable_weights", "non_trainable_weights")
-_FRAMEWORKS = (*KERAS_PACKAGES, "torch.", "tensorflow.", "builtins")
 
 
 def add_what_is_left(walk: Walk) -> None:
@@ -128,7 +127,7 @@ def _layers_in(value: Any) -> Iterator[Any]:
 
 def _find_own_descriptors(cls: type) -> list[str]:
     """The properties, slots and class attributes that the user's classes add."""
-    own = [c for c in cls.__mro__ if not c.__module__.startswith(_FRAMEWORKS)]
+    own = [c for c in cls.__mro__ if not c.__module__.startswith(FRAMEWORKS)]
     stock = [c for c in cls.__mro__ if c not in own]
     return sorted(
         {

@@ -67,6 +67,9 @@ class State(abc.ABC):
     @abc.abstractmethod
     def write(self, arrays: Arrays, session: Any) -> None: ...
 
+    def locate(self, path_of: Callable[[Any], str | None]) -> None:  # noqa: B027
+        """Learns what path a variable has in the file, if the state refers to variables."""
+
     def objection(self, arrays: Arrays, session: Any) -> str | None:
         """Why `arrays` cannot be written here, if they cannot."""
         own = self.read(session)

@@ -61,6 +61,7 @@ class _Identity(NamedTuple):
 
 # Classes are known by name, so that neither Keras has to be imported to spot it.
 KERAS_PACKAGES = ("keras.", "tf_keras.", "tensorflow.python.keras.")
+FRAMEWORKS = (*KERAS_PACKAGES, "torch.", "tensorflow.", "builtins")
 _KERAS_CLASSES = {
     "layers.layer.Layer": _Identity(Kind.LAYER, 3),
     "metrics.metric.Metric": _Identity(Kind.METRIC, 3),

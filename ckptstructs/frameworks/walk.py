@@ -1,7 +1,7 @@
 """The one walk over live objects, which saving, loading and auditing share."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from ckptstructs import errors
@@ -139,6 +139,11 @@ class Walk:
         return next(
             (self.objects[n] for n in nodes if self.kind(n) is Kind.VARIABLE), None
         )
+
+    def locate_variables(self, path_of: Callable[[Node], str | None]) -> None:
+        """Tells the states what path the node of each variable has in the file."""
+        for state in self.states.values():
+            state.locate(lambda v: path_of(node) if (node := self.node_of(v)) else None)
 
     def refuse_unsavable(self, nodes: Iterable[Node], verb: str) -> None:
         if self._refusals and (refused := [n for n in nodes if n in self._refusals]):

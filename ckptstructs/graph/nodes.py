@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence, Set
 from typing import cast
 
 from ckptstructs.errors import CheckpointError
@@ -26,9 +26,9 @@ class Node:
     depth = 0
     _path: str | None = None
     # The edges whose state need not have a counterpart on the other side.
-    optional: frozenset[str] = frozenset()
+    optional: Set[str] = frozenset()
     # Those among them for which a load then warns.
-    lenient: frozenset[str] = frozenset()
+    lenient: Set[str] = frozenset()
     # Further names that a path may use, since earlier releases did.
     aliases: Mapping[str, Node] = {}
 
@@ -57,9 +57,9 @@ class Node:
 
     def excuse(self, *names: str, with_warning: bool = False) -> None:
         """Lets the state under these edges be on one side only."""
-        self.optional = self.optional.union(names)
+        self.optional = _grown(self.optional, names)
         if with_warning:
-            self.lenient = self.lenient.union(names)
+            self.lenient = _grown(self.lenient, names)
 
     def place(self, parent: Node | None, name: str, path: str | None = None) -> None:
         self.parent, self.name, self._path = parent, name, path
@@ -69,6 +69,13 @@ class Node:
                 f"Objects are nested more than {MAX_DEPTH} deep, which is the limit, "
                 f"under {self.path[:80]}..."
             )
+
+
+def _grown(names: Set[str], more: Collection[str]) -> Set[str]:
+    """In place if it can be, since a dict of a million keys excuses each in turn."""
+    grown = names if isinstance(names, set) else set(names)
+    grown.update(more)
+    return grown
 
 
 class TensorNode(Node):

@@ -19,6 +19,7 @@ class Call(NamedTuple):
         key: Its key, if it is in a dict of inputs.
         ends: An item for each model output that it gives: the dict key, or "".
         serial: Grows in the order in which the calls were made, if Keras tells that.
+        settings: A digest of its plain config and arguments, to tell twins apart.
     """
 
     layer: LayerNode | None
@@ -28,6 +29,7 @@ class Call(NamedTuple):
     key: str = ""
     ends: tuple[str, ...] = ()
     serial: int | None = None
+    settings: str = ""
 
     @property
     def is_symmetric(self) -> bool:
@@ -35,4 +37,5 @@ class Call(NamedTuple):
         return self.kind in _SYMMETRIC
 
 
+JOINING = {"Concatenate", "Append", "Dstack", "Hstack", "Stack", "Vstack"}
 _SYMMETRIC = {"Add", "Average", "Maximum", "Minimum", "Multiply"}

@@ -32,6 +32,7 @@ class Side:
         bound: For each layer that is paired, a colour that only its partner shares.
         open: The layers that are still to be paired, in the model's order.
         passed_over: Layers that count as if they were not there.
+        telling: The settings that count as part of what a call is.
     """
 
     def __init__(
@@ -42,6 +43,7 @@ class Side:
         self.bound: dict[LayerNode | None, int] = {}
         self.open: dict[LayerNode, None] = {}
         self.passed_over: set[LayerNode | None] = set()
+        self.telling: Collection[str] = ()
         self.calls_of: dict[LayerNode | None, list[int]] = {}
         self._consumers: list[list[tuple[int, int]]] = [[] for _ in self.calls]
         for index, call in enumerate(self.calls):
@@ -110,10 +112,11 @@ class Side:
         layer = call.layer
         if layer in self.bound:
             return self.bound[layer]
+        detail = call.detail + call.settings * (call.settings in self.telling)
         if layer not in self.open or layer is None:
-            return call.detail
+            return detail
         inner = layer.wiring if isinstance(layer, StackNode) else ()
-        return call.detail, self.content(layer), *sorted(c.detail for c in inner)
+        return detail, self.content(layer), *sorted(c.detail for c in inner)
 
     def _rough(self, call: Call) -> Hashable:
         """None for a call that has no weights to pair, and so says little."""

@@ -22,6 +22,7 @@ from ckptstructs.graph.traversal import (
     tensors_among,
 )
 from ckptstructs.matching import stacks
+from ckptstructs.matching.renaming import ByFunction
 from ckptstructs.matching.wired import WiredPairer
 
 Pairs = Sequence[tuple[Node, Node]]
@@ -57,13 +58,14 @@ class Match:
                 self._refuse_skip_with_two_meanings(ours, theirs)
 
         self._renamed: set[Node] = set()
+        self._by_function = ByFunction(self._rename)
         if isinstance(rename, Mapping):
             renamed = [self._find_renamed(old, new) for old, new in rename.items()]
+            self._renamed.update(node for both in renamed for node in both)
+            for both in renamed:
+                self._pair(*both)
         else:
-            renamed = self._renamed_by(rename)
-        self._renamed.update(node for both in renamed for node in both)
-        for both in renamed:
-            self._pair(*both)
+            self._by_function.start(live, saved, rename)
         self._pair_unless_renamed(live, saved)
         self._waiting_stacks: list[tuple[StackNode, StackNode]] = []
         self._pair_all_below()
@@ -139,26 +141,17 @@ class Match:
             raise lookup.no_such_path("rename", new, "the root", self.live)
         return ours, theirs
 
-    def _renamed_by(
-        self, rename: Callable[[str], str | None]
-    ) -> list[tuple[Node, Node]]:
-        """Asks about each tensor in the file. A slot follows its variable."""
-        nodes = reach(self.saved)
-        slots = {
-            s for n in nodes if isinstance(n, OptimizerNode) for s in n.variable_of
-        }
-        pairs: dict[tuple[Node, Node], None] = {}
-        for theirs in tensors_among(node for node in nodes if node not in slots):
-            path = rename(theirs.path)
-            if path is None or path == theirs.path:
-                continue
-            lookup.check_paths([path], "The result of rename")
-            self._renamed.add(theirs)  # If its new path names nothing, it is unused.
-            if ours := lookup.find(self.live, path):
-                pairs[ours, theirs] = None
-                if isinstance(ours.parent, OptimizerNode) and theirs.parent:
-                    pairs[ours.parent, theirs.parent] = None
-        return list(pairs)
+    def path_when_saved(self, ours: Node) -> str | None:
+        theirs = self.partners.get(ours, [None])[0]
+        return (theirs.full_name or None) if isinstance(theirs, StoredNode) else None
+
+    def _rename(self, ours: Node | None, theirs: Node) -> None:
+        """If its new path names nothing, a saved node is unused."""
+        self._renamed.add(theirs)
+        if ours:
+            if ours is not self.live:  # Other parts of the file may belong there too.
+                self._renamed.add(ours)
+            self._pair(ours, theirs)
 
     def _pair(self, ours: Node, theirs: Node) -> None:
         if not _are_alike(ours, theirs):
@@ -168,6 +161,8 @@ class Match:
             known.append(theirs)
             self.partners.setdefault(theirs, []).append(ours)
             self.pairs.append((ours, theirs))
+            if theirs in self._by_function.waiting:
+                self._by_function.go_on(ours, theirs)
 
     def _pair_unless_renamed(self, ours: Node, theirs: Node) -> None:
         if ours not in self._renamed and theirs not in self._renamed:

@@ -9,11 +9,13 @@
    lists them and that in which they were created disagree, that is ambiguous.
 """
 
+from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
 from ckptstructs.graph.nodes import LayerNode, StackNode
+from ckptstructs.graph.wiring import JOINING
 from ckptstructs.matching import edits
 from ckptstructs.matching.colours import Colours, Palette, Side, grouped, twins_if_alike
 from ckptstructs.matching.stacks import Pairing, Pairs
@@ -87,8 +89,20 @@ class WiredPairer:
 
     def _pair_if_wired_alike(self) -> bool:
         twins = twins_if_alike(self._sides)
+        if any(len(live) > 1 for live, _ in twins):
+            twins = self._told_apart_by_settings() or twins
         self._pair_by_order([_Group(*group) for group in twins])
         return bool(twins)
+
+    def _told_apart_by_settings(self) -> list[tuple[Layers, Layers]]:
+        """Those that both models have equally often count: a stride, a pool size, a slice."""
+        ours, theirs = (Counter(c.settings for c in s.calls) for s in self._sides)
+        for side in self._sides:
+            side.telling = {settings for settings, _ in ours.items() & theirs.items()}
+        twins = twins_if_alike(self._sides)
+        for side in self._sides:
+            side.telling = ()
+        return twins
 
     def _pair_edited(self) -> None:
         if explanations := edits.likeliest(self._sides):
@@ -333,7 +347,7 @@ class WiredPairer:
                 {
                     index: tuple(feeds[source] for source, _ in call.sources)
                     for index, call in enumerate(side.calls)
-                    if call.kind == "Concatenate"
+                    if call.kind in JOINING
                 }
             )
         saved = set(orders[1].values())

@@ -121,3 +121,26 @@ def test_a_message_about_a_large_model_fits_a_screen(path):
 
     assert len(message) < 80 * 24
     assert message.count("\n") < 24
+
+
+@pytest.mark.parametrize(
+    "branch",
+    [
+        lambda n, x: keras.layers.Conv1D(2, 2, dilation_rate=n, padding="same")(x),
+        lambda n, x: keras.layers.Dense(2)(keras.layers.MaxPooling1D(n)(x)),
+        lambda n, x: keras.layers.Dense(2)(x[:, n]),
+    ],
+)
+def test_settings_tell_twins_apart(branch, path):
+    def new(order):
+        x = keras.Input((6, 2))
+        model = keras.Model(x, [branch(n, x) for n in order])
+        model.set_weights([np.random.normal(size=w.shape) for w in model.weights])
+        return model
+
+    source, target = new([1, 2]), new([2, 1])
+    load_weights(target, save_weights(source, path))
+
+    x = np.random.normal(size=(1, 6, 2))
+    for one, other in zip(source(x), target(x)[::-1], strict=True):
+        np.testing.assert_array_equal(to_numpy(one), to_numpy(other))

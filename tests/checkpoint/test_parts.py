@@ -153,3 +153,32 @@ def test_a_lora_file_is_small_and_gives_the_same_outputs(tmp_path):
 
     np.testing.assert_array_equal(to_numpy(target(x)), to_numpy(source(x)))
     assert sum(file.stat().st_size for file in tmp_path.iterdir()) < 256 * 256
+
+
+class Scaled(keras.layers.Layer):
+    def __init__(self, attribute):
+        super().__init__()
+        setattr(self, attribute, self.add_weight(name=attribute, shape=(3,)))
+
+    def call(self, x):
+        return x
+
+
+@pytest.mark.parametrize(
+    ("place", "attribute"), [("new", "w"), ("old", "v"), ("new", "v")]
+)
+def test_a_made_up_name_that_a_function_keeps_does_not_bind(place, attribute, path):
+    def chain(attribute, order):
+        keras.backend.clear_session()
+        made = {position: Scaled(attribute) for position in order}
+        layers = [made[position] for position in sorted(made)]
+        return randomised(keras.Sequential([keras.Input((3,)), *layers]))
+
+    source, target = chain("w", [0, 1]), chain(attribute, [1, 0])
+    load_weights(
+        {place: target},
+        save_weights({"old": source}, path),
+        rename=lambda p: p.replace("old/", f"{place}/").replace("/w", f"/{attribute}"),
+    )
+
+    np.testing.assert_equal(target.get_weights(), source.get_weights())

@@ -22,7 +22,7 @@ from ckptstructs import (
     save_weights,
 )
 from tests.optional import tf
-from tests.support import Variable, needs_jax, needs_tensorflow, ones
+from tests.support import Variable, keras, needs_jax, needs_tensorflow, ones
 
 
 class Phase(enum.Enum):
@@ -355,3 +355,33 @@ def test_a_grain_iterator(path):
 
     rest = list(source)
     assert (list(target), len(rest)) == (rest, 7)
+
+
+def test_a_placeholder_does_not_take_an_objects_state(path):
+    with pytest.raises(MismatchError, match="state of an object"):
+        round_trip({"rng": random.Random()}, {"rng": None}, path)
+
+
+@pytest.mark.parametrize("other", [[{"w": np.ones(3)}], [{"v": np.ones(2)}]])
+def test_a_list_of_arrays_that_takes_another_form_warns(other, path):
+    with pytest.warns(CheckpointWarning, match="params replaces its arrays"):
+        round_trip({"params": other}, {"params": [{"w": np.ones(2)}]}, path)
+
+
+@pytest.mark.stack
+@pytest.mark.parametrize("hold", [lambda held: held, lambda held: {"in": [held]}])
+def test_a_layer_with_methods_of_its_own(hold, path):
+    class Counting(Holder, keras.layers.Layer):
+        def __init__(self, state):
+            keras.layers.Layer.__init__(self)
+            self.state, self.weight = state, self.add_weight(name="w", shape=())
+
+    source, target = Counting(7), Counting(0)
+    round_trip(hold(source), hold(target), path)
+
+    assert (target.state, target.weight.numpy()) == (7, source.weight.numpy())
+
+
+def test_a_key_that_is_no_text_gives_a_warning(path):
+    with pytest.warns(CheckpointWarning, match="is not valid text"):
+        save_weights({"step": 1, "seen": {"\udc80": 1}}, path)

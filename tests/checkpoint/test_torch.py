@@ -178,3 +178,32 @@ def test_modules_are_listed_by_path():
     assert [p.replace("/", ".") for p in sorted(named_weights(host))] == [
         f"held.a.{name}" for name in sorted(module.state_dict())
     ]
+
+
+def new_heads(keys, grouped=False):
+    heads = torch.nn.ModuleDict({key: torch.nn.Linear(3, 3) for key in keys})
+    groups = [{"params": head.parameters()} for head in heads.values()]
+    trained = groups if grouped else heads.parameters()
+    return {"model": heads, "optimizer": torch.optim.Adam(trained, lr=0.1)}
+
+
+def train_heads(run):
+    run["optimizer"].zero_grad()
+    a, b = (run["model"][key](torch.ones(3)) for key in "ab")
+    (a.pow(2) + b.pow(3)).sum().backward()
+    run["optimizer"].step()
+    return run
+
+
+def test_slots_follow_their_parameters_into_another_order(path):
+    source, target = train_heads(new_heads("ab")), new_heads("ba")
+    load_weights(target, save_weights(source, path))
+
+    assert_same_state(train_heads(source)["model"], train_heads(target)["model"])
+
+
+def test_groups_in_another_order_are_refused(path):
+    save_weights(train_heads(new_heads("ab", grouped=True)), path)
+
+    with pytest.raises(MismatchError, match="group 0 did not train model/b/weight"):
+        load_weights(new_heads("ba", grouped=True), path)

@@ -6,7 +6,7 @@ import time
 import numpy as np
 import pytest
 
-from ckptstructs import CheckpointManager, CheckpointWarning
+from ckptstructs import CheckpointManager, CheckpointWarning, save_weights
 from tests.support import built, dense
 
 
@@ -57,3 +57,12 @@ def test_verify_all_finds_damage_in_an_older_step(run, folder):
     assert run("verify", folder, "--json")["ok"]
     steps = run("verify", folder, "--all", "--json", code=1)["steps"]
     assert {s["step"]: s["ok"] for s in steps} == {1: True, 2: False, 3: True, 4: True}
+
+
+def test_diff_sees_that_adapters_have_other_bases(run, tmp_path):
+    for name in "ab":
+        root = {"base": built(dense(trainable=False)), "step": 1}
+        save_weights(root, tmp_path / name, skip_frozen=True)
+
+    found = run("diff", tmp_path / "a", tmp_path / "b", code=1)
+    assert "base/kernel  left out as frozen" in found

@@ -193,11 +193,12 @@ def _apply(notes: _Notes, nodes: list[Node]) -> None:
 
 
 def _call(index: int, layer: LayerNode | None, *facts: Any) -> Call:
-    kind, detail, sources, key, ends, serial = facts
+    kind, detail, sources, key, ends, serial, settings = facts
     fed = tuple((int(source), int(output)) for source, output in sources)
     if not all(0 <= source < index for source, _ in fed):
         raise ValueError("A call comes before one that feeds it.")
     serial = None if serial is None else int(serial)
+    ends = tuple(map(str, ends))
     return Call(
-        layer, str(kind), str(detail), fed, str(key), tuple(map(str, ends)), serial
+        layer, str(kind), str(detail), fed, str(key), ends, serial, str(settings)
     )

@@ -1,6 +1,7 @@
 """Reads the wiring of a Sequential or Functional model, on either Keras."""
 
 import re
+import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,6 +11,9 @@ from ckptstructs.graph.nodes import LayerNode
 from ckptstructs.graph.wiring import Call
 
 _SERIAL = re.compile(r"keras_tensor(?:_(\d+))?")
+_PLAIN = {type(None), type(...), bool, int, float, str}
+_NO_SETTINGS = {"name", "built", "seed"}
+_DEEPEST = 4
 
 
 def of(model: Any, nodes: Mapping[int, LayerNode]) -> list[Call]:
@@ -53,6 +57,9 @@ def of(model: Any, nodes: Mapping[int, LayerNode]) -> list[Call]:
                 keys.get(position, ""),
                 tuple(ends.get(position, ())),
                 int(serial[1] or 0) if serial else None,
+                _settings(layer, call.arguments.args, call.arguments.kwargs)
+                if is_keras_3
+                else _settings(layer, call.call_args, call.call_kwargs),
             )
         )
     return found
@@ -72,6 +79,27 @@ def _classes(layer: Any) -> tuple[str, str]:
     detail = vars(layer).get("activation") or vars(layer).get("function")
     own += f"({detail.__name__})" if hasattr(detail, "__name__") else ""
     return "" if kind in ("Layer", "Model", "Operation") else kind, own
+
+
+def _settings(layer: Any, arguments: Any, keywords: Any) -> str:
+    """Read from its attributes, since `get_config` is slow and may be the user's code."""
+    own = [
+        (name, value)
+        for name, value in layer.__dict__.items()
+        if name[0] != "_" and name not in _NO_SETTINGS
+    ]
+    text = _plain([*own, *arguments, *sorted(keywords.items())])
+    return f"{zlib.crc32(text.encode(errors='replace')):x}"
+
+
+def _plain(value: Any, depth: int = 0) -> str:
+    if type(value) in _PLAIN:
+        return repr(value)
+    if isinstance(value, slice):
+        value = (value.start, value.stop, value.step)
+    if isinstance(value, list | tuple) and depth < _DEEPEST:
+        return f"[{','.join([_plain(item, depth + 1) for item in value])}]"
+    return ""
 
 
 def _keyed(ends: Any, key: str = "") -> Iterator[tuple[str, Any]]:

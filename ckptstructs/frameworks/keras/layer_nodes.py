@@ -13,7 +13,7 @@ from ckptstructs.graph.traversal import reach
 if TYPE_CHECKING:
     from ckptstructs.frameworks.walk import Walk
 
-_STATES = ("states", "_states")
+_STATES = {"states", "_states"}
 
 
 def node_for(layer: Any) -> LayerNode:
@@ -58,7 +58,7 @@ def add_hooks(walk: Walk, node: Node, owner: Any) -> None:
 def tie_up_layers(walk: Walk) -> None:
     """What can be told only once every variable has its node."""
     for node in walk.of_kind(Kind.LAYER):
-        for name in node.optional.intersection(_STATES) if node.optional else ():
+        for name in node.optional & _STATES:
             for inner in reach(node.children[name]):
                 if isinstance(inner, VariableNode):
                     inner.is_per_batch = True

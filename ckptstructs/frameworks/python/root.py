@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import enum
+import re
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,12 +19,14 @@ from ckptstructs.frameworks.held import HeldArray, Place
 from ckptstructs.frameworks.kinds import STRUCTURES, Kind, is_config, kind_of
 from ckptstructs.frameworks.python import arrays, holders, snapshot, states
 from ckptstructs.frameworks.python.holders import Holder
-from ckptstructs.graph.nodes import MAX_DEPTH, Node
+from ckptstructs.graph.nodes import MAX_DEPTH, Node, StackNode
 
 if TYPE_CHECKING:
     from ckptstructs.frameworks.walk import Walk
 
 _VALUES = (type(None), bool, int, float, complex, str, bytes, bytearray)
+_OWN_STATE = "own_state"
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def as_root(root: Any) -> Any:
@@ -33,6 +36,7 @@ def as_root(root: Any) -> Any:
 
 def add_plain_state(walk: Walk, start: Node, *, loading: bool) -> None:
     root = walk.objects[start]
+    _add_own_state(walk, start)
     if not holders.is_structure(root):
         return
     top = Holder(root)
@@ -44,6 +48,10 @@ def add_plain_state(walk: Walk, start: Node, *, loading: bool) -> None:
         for name, member, place in holder.members():
             if name in node.children and name not in names:
                 child = node.children[name]
+                _add_own_state(walk, child)
+            elif not name.isascii() and _SURROGATE.search(name):
+                walk.report(node, f"its key {name!a} is not valid text")
+                continue
             elif name in node.children:
                 walk.report(node, f"two of its keys are both written {name!r}")
                 continue
@@ -61,6 +69,17 @@ def add_plain_state(walk: Walk, start: Node, *, loading: bool) -> None:
                 # Equal tuples are often one object, and yet each is state of its own.
                 if inner.is_mutable or anatomy.may_hold_state(member):
                     seen[id(member)] = (child, inner)
+
+
+def _add_own_state(walk: Walk, node: Node) -> None:
+    """For a layer or a `tf.Module` to which the user has added a pair of methods."""
+    if walk.kind(node) in (Kind.LAYER, Kind.TRACKABLE) and node not in walk.states:
+        state = states.of_object(walk.objects[node], is_added=True)
+        if state and _OWN_STATE not in node.children:
+            walk.attach(node, _OWN_STATE, state)
+            node.excuse(_OWN_STATE, with_warning=True)
+            if isinstance(node, StackNode):
+                node.attribute_names = [*node.attribute_names, _OWN_STATE]
 
 
 def _add(

@@ -11,6 +11,7 @@ import numpy as np
 from ckptstructs.errors import CheckpointError
 from ckptstructs.frameworks import held
 from ckptstructs.frameworks.backend import Action, Arrays, State
+from ckptstructs.frameworks.kinds import FRAMEWORKS
 from ckptstructs.frameworks.python import snapshot
 from ckptstructs.graph import dtypes
 from ckptstructs.graph.nodes import DESCRIPTION
@@ -42,12 +43,12 @@ class Nested(State):
         if DESCRIPTION not in arrays:
             return "is an array or a number in the file, and other state here"
         try:
-            self._fit(snapshot.decode(arrays, outline=True))
+            self._fit(snapshot.decode(arrays, outline=True), arrays)
         except CheckpointError as error:
             return f"cannot be loaded: {error}"
         return None
 
-    def _fit(self, outline: Any) -> None:
+    def _fit(self, outline: Any, arrays: Arrays) -> None:
         """Raises CheckpointError if a state of this outline has no place here."""
 
     def keep(self, session: Any) -> Action:
@@ -61,8 +62,11 @@ class Nested(State):
         return lambda: self.write(copies, session)
 
 
-def of_object(value: Any) -> State | None:
-    """The state of a generator, or of an object with a pair of methods for it."""
+def of_object(value: Any, *, is_added: bool = False) -> State | None:
+    """The state of a generator, or of an object with a pair of methods for it.
+
+    With `is_added`, methods that are a framework's own do not count.
+    """
     if isinstance(value, type):
         return None
     if isinstance(value, np.random.Generator):
@@ -73,58 +77,14 @@ def of_object(value: Any) -> State | None:
         return Nested(value.getstate, value.setstate)
     for names in _METHODS:
         get, put = (getattr(value, name, None) for name in names)
-        if callable(get) and callable(put):
-            is_optimizer = isinstance(getattr(value, "param_groups", None), list)
-            return (_TorchOptimizer if is_optimizer else Nested)(get, put)
+        is_stock = str(getattr(get, "__module__", "")).startswith(FRAMEWORKS)
+        if callable(get) and callable(put) and not (is_added and is_stock):
+            if isinstance(getattr(value, "param_groups", None), list):
+                from ckptstructs.frameworks.torch.optimizers import OptimizerState
+
+                return OptimizerState(value, get, put)
+            return Nested(get, put)
     return None
-
-
-class _TorchOptimizer(Nested):
-    """torch would take slots of any shape, and the settings of another algorithm."""
-
-    def __init__(self, get: Any, put: Callable[[Any], object]) -> None:
-        super().__init__(get, put)
-        self._optimizer = getattr(get, "__self__", None)
-
-    def _fit(self, outline: Any) -> None:
-        if not (
-            isinstance(outline, dict) and {"state", "param_groups"} <= outline.keys()
-        ):
-            return
-        ours, theirs = (
-            getattr(self._optimizer, "param_groups", []),
-            outline["param_groups"],
-        )
-        here, there = (
-            [len(group["params"]) for group in groups] for groups in (ours, theirs)
-        )
-        if here != there:
-            raise CheckpointError(f"it trains {there} tensors in the file, {here} here")
-        for mine, other in zip(ours, theirs, strict=True):
-            # Schedulers and later versions of torch add settings, but on one side only.
-            if mine.keys() - other.keys() and other.keys() - mine.keys() - {
-                "initial_lr"
-            }:
-                raise CheckpointError("the file has the settings of another algorithm")
-            for parameter, number in zip(mine["params"], other["params"], strict=True):
-                for slot in outline["state"].get(number, {}).values():
-                    if _is_slot_of_another(slot, parameter):
-                        raise CheckpointError(
-                            f"the file has a slot of {slot.shape} for a tensor of "
-                            f"{tuple(parameter.shape)}"
-                        )
-
-
-def _is_slot_of_another(slot: Any, parameter: Any) -> bool:
-    """A factored slot has a size of one on some axes."""
-    return (
-        held.framework_of(slot) is not None
-        and slot.ndim == parameter.ndim
-        and any(
-            n not in (1, size)
-            for n, size in zip(slot.shape, parameter.shape, strict=True)
-        )
-    )
 
 
 class Value(Nested):
@@ -135,6 +95,10 @@ class Value(Nested):
 
     def __init__(self, place: held.Place) -> None:
         super().__init__(place.get, place.set)
+
+    def _fit(self, outline: Any, arrays: Arrays) -> None:
+        if isinstance(outline, dict | tuple):
+            raise CheckpointError("it is the state of an object in the file")
 
     def read(self, session: Any) -> Arrays:
         value = self._get()
@@ -199,7 +163,7 @@ class Refilled(Nested):
         else:
             self._structure.extend(members)
 
-    def _fit(self, outline: Any) -> None:
+    def _fit(self, outline: Any, arrays: Arrays) -> None:
         own = self._structure
         if not isinstance(outline, dict if isinstance(own, dict) else list):
             raise CheckpointError(f"it is a {type(outline).__name__} in the file")
@@ -215,9 +179,38 @@ class Refilled(Nested):
                         f"it holds an array of {there.shape} in the file, {tuple(here.shape)} here"
                     )
 
+    def caution(self, arrays: Arrays, session: Any) -> str | None:
+        """A list of arrays may be a model's weights, which the file is not meant to recast."""
+        own = self._structure
+        if not (isinstance(own, list) and own):
+            return None
+        outline = snapshot.decode(arrays, outline=True)
+        is_resized = len(own) != len(outline) and _holds_weights(own)
+        if is_resized or any(
+            _form(ours) != _form(theirs) and _form(ours) is not None
+            for ours, theirs in zip(own, outline, strict=False)
+        ):
+            return "replaces its arrays with others, in number, keys or shapes"
+        return None
+
     def keep(self, session: Any) -> Action:
         members = self._structure.copy()
         return lambda: self._refill(members)
+
+
+def _form(value: Any) -> Any:
+    """The keys and shapes of the arrays in it, or None if it has none but scalars."""
+    if held.framework_of(value):
+        return tuple(value.shape) or None
+    if isinstance(value, list | tuple):
+        value = dict(enumerate(value))
+    if isinstance(value, dict):
+        return {k: form for k, v in value.items() if (form := _form(v))} or None
+    return None
+
+
+def _holds_weights(value: Any) -> bool:
+    return any(ours.ndim for ours, _ in _arrays_side_by_side(value, value))
 
 
 def _arrays_side_by_side(ours: Any, theirs: Any) -> Iterator[tuple[Any, Any]]:
