@@ -6,6 +6,7 @@ nav:
   - saving.md
   - old-checkpoints.md
   - training.md
+  - many.md
   - tools.md
   - stacks.md
   - format.md

@@ -63,6 +63,10 @@ class WriteError(CheckpointError, OSError):
     """The file system refused a checkpoint's files."""
 
 
+class ReplacedError(FileNotFoundError):
+    """A writer took a checkpoint away before all of it was read. Another try may do."""
+
+
 class CheckpointWarning(UserWarning):
     """The category of every warning that ckptstructs gives."""
 

@@ -80,6 +80,21 @@ def run(jobs: Iterable[Callable[[], object]]) -> None:
         raise
 
 
+def run_queued(jobs: Sequence[Callable[[], object]], count: int) -> None:
+    """Runs `count` of the jobs at a time. After a failure, no further one starts."""
+    pending, failures = iter(jobs), list[BaseException]()
+
+    def work() -> None:
+        try:
+            while not failures and (job := next(pending, None)):
+                job()
+        except BaseException as error:
+            failures.append(error)
+            raise
+
+    run([work] * min(count, len(jobs)))
+
+
 class _Task:
     """A job that the first thread to reach it runs, while any other waits."""
 

@@ -1,5 +1,6 @@
 import os
 import signal
+import uuid
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
@@ -9,6 +10,7 @@ from hypothesis import settings
 
 from tests import modes
 from tests.optional import HAS_TENSORFLOW, tf
+from tests.storage import servers
 from tests.support import ON_TENSORFLOW, keras, python
 
 # Two devices for MirroredStrategy. This must precede TensorFlow's first op.
@@ -79,3 +81,25 @@ def start_python():
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "weights"
+
+
+@pytest.fixture(scope="session")
+def _moto():
+    pytest.importorskip("moto")
+    s3fs = pytest.importorskip("s3fs")
+    with servers.moto() as server, pytest.MonkeyPatch.context() as patch:
+        for name, value in {
+            **servers.ENVIRONMENT,
+            "AWS_ENDPOINT_URL": server.url,
+        }.items():
+            patch.setenv(name, value)
+        s3fs.S3FileSystem().mkdir("bucket")
+        yield server
+
+
+@pytest.fixture
+def s3(_moto):
+    """A server on loopback. Its `folder` is new."""
+    _moto.reset()
+    _moto.folder = f"s3://bucket/{uuid.uuid4().hex}"
+    return _moto

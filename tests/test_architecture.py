@@ -15,7 +15,7 @@ from tests.support import (
 
 PACKAGE = REPOSITORY / "ckptstructs"
 # Each part may import those before it.
-BASE = ["errors", "interrupts", "threads", "old_names"]
+BASE = ["errors", "interrupts", "threads", "teams", "old_names"]
 CORE = ["graph", "storage", "formats", "matching", "cli"]
 ORDER = [*BASE, *CORE, "frameworks", "containers", "checkpoint", "audit", "training"]
 

@@ -15,8 +15,10 @@ from ckptstructs.checkpoint import check
 from ckptstructs.errors import CheckpointError, CorruptCheckpointError
 from ckptstructs.formats.weights_file import WeightsFile
 from ckptstructs.frameworks.keras.derived import DerivedState
+from ckptstructs.frameworks.spread import Spread
 from ckptstructs.frameworks.transfer import Transfer
 from ckptstructs.frameworks.walk import Walk
+from ckptstructs.graph import regions
 from ckptstructs.graph.dtypes import DType, Spec
 from ckptstructs.graph.nodes import VariableNode
 from ckptstructs.matching.plan import Plan
@@ -28,6 +30,8 @@ class _Load(NamedTuple):
     variable: object
     key: str
     spec: Spec  # The stored shape, in the variable's type.
+    size: int  # That of what this process holds.
+    spread: Spread | None
 
 
 def apply(
@@ -40,13 +44,15 @@ def apply(
     """Loads all that `plan` pairs. `finish` runs once nothing can be undone any more."""
     derived = DerivedState(live, plan.active, plan.loads.keys())
     loads = {
-        ours: _Load(live.objects[ours], saved[0].keys[""], _in_type(spec, ours.dtype))
+        ours: _load_of(
+            live.objects[ours], saved[0].keys[""], _in_type(spec, ours.dtype), transfer
+        )
         for ours, saved in plan.loads.items()
         if isinstance(ours, VariableNode) and (spec := saved[0].spec)
     }
     first = list(loads.values())
     rest: list[_Load] = []
-    if sum(load.spec.size for load in first) > UNDONE_UP_TO_BYTES:
+    if sum(load.size for load in first) > UNDONE_UP_TO_BYTES:
         inputs, first = derived.inputs(), []
         for ours, load in loads.items():
             is_risky = ours in inputs or transfer.runs_own_code(load.variable)
@@ -90,16 +96,48 @@ def _in_type(spec: Spec, dtype: DType) -> Spec:
     return spec if spec.dtype is dtype else Spec(dtype, spec.shape)
 
 
+def _load_of(variable: object, key: str, spec: Spec, transfer: Transfer) -> _Load:
+    if not (spread := transfer.spread(variable)):
+        return _Load(variable, key, spec, spec.size, None)
+    size = sum(map(regions.count, spread.share(variable))) * spec.dtype.width
+    return _Load(variable, key, spec, size, spread)
+
+
 def _batches(loads: list[_Load]) -> list[list[_Load]]:
-    return [loads[part] for part in threads.batches([load.spec.size for load in loads])]
+    return [loads[part] for part in threads.batches([load.size for load in loads])]
 
 
 def _assign(file: WeightsFile, batch: list[_Load], transfer: Transfer) -> None:
-    variables, _, specs = zip(*batch, strict=True)
+    if whole := [load for load in batch if not load.spread]:
+        _assign_whole(file, whole, transfer)
+    wanted, assigns = [], []
+    with _as_disk_failure(file):
+        for variable, key, spec, _, spread in batch:
+            if not spread:
+                continue
+            held, (arrays, assign) = (
+                list(spread.share(variable)),
+                spread.receive_share(variable),
+            )
+            assigns.append(assign)
+            if file.tensors[key].dtype is spec.dtype:
+                wanted += [(key, *both) for both in zip(held, arrays, strict=True)]
+            else:
+                for array, stored in zip(
+                    arrays, check.read_regions(file, key, held), strict=True
+                ):
+                    array[...] = check.cast(stored, spec.dtype.numpy)
+        file.read_regions(wanted)
+    for assign in assigns:
+        assign()
+
+
+def _assign_whole(file: WeightsFile, batch: list[_Load], transfer: Transfer) -> None:
+    variables, _, specs, _, _ = zip(*batch, strict=True)
     arrays, assign = transfer.receive(variables, specs)
     as_stored = {}
     with _as_disk_failure(file):
-        for index, (_, key, spec) in enumerate(batch):
+        for index, (_, key, spec, _, _) in enumerate(batch):
             if file.tensors[key].dtype is spec.dtype:
                 as_stored[index] = key
             else:

@@ -150,13 +150,22 @@ def slot_starter(builds: Builds, live: Walk, plan: Plan, transfer: Transfer) -> 
             ]
             if stale and (is_average or _are_copies(slots, live, transfer)):
                 pairs += stale
-    return lambda: [slot.assign(variable.numpy()) for variable, slot in pairs]
+    return lambda: [
+        slot.assign(v * 1 if transfer.spread(v) else v.numpy()) for v, slot in pairs
+    ]
 
 
 def _are_copies(slots: list[tuple[Node, Node]], live: Walk, transfer: Transfer) -> bool:
     """A weight that is all zeros does not tell, since most slots start at zero."""
     for pair in slots:
-        weight, slot = transfer.read([live.objects[node] for node in pair])
-        if weight.any():
-            return bool(weight.shape == slot.shape and (weight == slot).all())
+        weights, copies = (_held_here(live.objects[node], transfer) for node in pair)
+        for weight, slot in zip(weights, copies, strict=False):
+            if weight.any():
+                return bool(weight.shape == slot.shape and (weight == slot).all())
     return False
+
+
+def _held_here(variable: Any, transfer: Transfer) -> list[Any]:
+    if spread := transfer.spread(variable):
+        return spread.read_regions(variable, list(spread.share(variable)))
+    return transfer.read([variable])

@@ -1,23 +1,72 @@
 """The first pass of a load: every checksum, and what only the values can tell."""
 
+import errno
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ckptstructs import errors
+from ckptstructs.errors import ReplacedError
 from ckptstructs.formats.weights_file import WeightsFile
 from ckptstructs.frameworks.backend import Arrays
+from ckptstructs.frameworks.transfer import Transfer
 from ckptstructs.frameworks.walk import Walk
-from ckptstructs.graph.dtypes import Array, DType, Sort
+from ckptstructs.graph import regions
+from ckptstructs.graph.dtypes import Array, DType, Sort, Spec
 from ckptstructs.graph.nodes import Node, StoredNode, VariableNode
+from ckptstructs.graph.regions import Region
 from ckptstructs.matching.plan import Plan
 
 
-def checksums(file: WeightsFile, plan: Plan) -> None:
-    nodes = [*(n for saved in plan.loads.values() for n in saved), *plan.expected]
-    file.check(list({key: None for node in nodes for key in node.keys.values()}))
+def one_version(file: WeightsFile, fingerprints: list[int]) -> None:
+    if len(set(fingerprints)) > 1:
+        message = "The processes do not all see the same checkpoint"
+        raise ReplacedError(errno.ENOENT, message, file.name)
+
+
+def checksums(file: WeightsFile, plan: Plan, live: Walk, transfer: Transfer) -> None:
+    """Of a sharded variable, only what this process holds."""
+    wanted: dict[str, list[Region] | None] = {}
+    for ours, saved in plan.loads.items():
+        held = _share_of(ours, live, transfer) if len(saved) == 1 else None
+        for key in (key for node in saved for key in node.keys.values()):
+            wanted[key] = None if key in wanted else held
+    wanted.update((key, None) for node in plan.expected for key in node.keys.values())
+    file.check_regions(wanted)
+
+
+def _share_of(node: Node, live: Walk, transfer: Transfer) -> list[Region] | None:
+    spread = type(node) is VariableNode and transfer.spread(live.objects[node])
+    return list(spread.share(live.objects[node])) if spread else None
+
+
+def read_regions(
+    file: WeightsFile, key: str, held: Sequence[Region] | None
+) -> list[Array]:
+    """In the stored type. None stands for the whole tensor."""
+    if held is None:
+        return [file.read(key)]
+    dtype = file.tensors[key].dtype
+    wanted = [(key, r, Spec(dtype, regions.shape_of(r)).empty()) for r in held]
+    file.read_regions(wanted)
+    return [array for _, _, array in wanted]
+
+
+def warn_of_other_processes(
+    file: WeightsFile, plan: Plan, differing: Collection[str], there: int, here: int
+) -> None:
+    own = [
+        ours.path
+        for ours, saved in (plan.loads.items() if differing and here != there else ())
+        if any(key in differing for key in saved[0].keys.values())
+    ]
+    if own:
+        errors.warn(
+            f"{file.name} was saved by {there} processes, and is loaded by {here}. Each had "
+            f"its own {errors.shortened(own)}, and now gets that of the first."
+        )
 
 
 class StoredArrays(Mapping[str, Array]):
@@ -78,9 +127,10 @@ def cast(array: Array, dtype: np.dtype[Any]) -> Array:
 
 
 def warn_of_differences(
-    file: WeightsFile, plan: Plan, live: Walk, session: Any
+    file: WeightsFile, plan: Plan, live: Walk, transfer: Transfer
 ) -> None:
     """Comes before any assignment, since a warning may be turned into an error."""
+    session = transfer.session
     live.warn_of_unsavable(plan.active, "load")
     cautions = [
         f"{node.path} {caution}"
@@ -99,7 +149,12 @@ def warn_of_differences(
         if isinstance(ours, VariableNode)
         and (spec := theirs.spec)
         and spec.dtype is not ours.dtype
-        and _loses_precision(file.read(theirs.keys[""]), ours.dtype)
+        and any(
+            _loses_precision(array, ours.dtype)
+            for array in read_regions(
+                file, theirs.keys[""], _share_of(ours, live, transfer)
+            )
+        )
     ]
     if lossy:
         errors.warn(f"Loading loses precision in {errors.shortened(lossy)}.")

@@ -1,19 +1,21 @@
 """`load_weights`: open, walk, plan, check, apply."""
 
 import gc
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from ckptstructs import errors
 from ckptstructs.checkpoint import building, check, collector, frozen_weights
 from ckptstructs.checkpoint.apply import apply
 from ckptstructs.errors import LoadReport
-from ckptstructs.formats.bundle import location, object_graph
-from ckptstructs.formats.opening import opened
+from ckptstructs.formats.bundle import object_graph
+from ckptstructs.formats.opening import opened, retried
 from ckptstructs.formats.weights_file import FileGraph, WeightsFile
-from ckptstructs.frameworks import older_files
+from ckptstructs.frameworks import older_files, workers
 from ckptstructs.frameworks.keras import frozen, layers
 from ckptstructs.frameworks.kinds import Kind
+from ckptstructs.frameworks.python.states import Refilled
 from ckptstructs.frameworks.transfer import Transfer
 from ckptstructs.frameworks.walk import Walk
 from ckptstructs.graph import lookup, traversal
@@ -21,11 +23,13 @@ from ckptstructs.graph.lookup import Selector
 from ckptstructs.matching.explain import cautions, mismatch_error
 from ckptstructs.matching.match import Match, Rename
 from ckptstructs.matching.plan import Plan
+from ckptstructs.storage import places
+from ckptstructs.teams import ALONE, Talk
 
 
 def load_weights(
     root: Any,
-    path: location.PathLike,
+    path: places.PathLike,
     *,
     subtree: str | None = None,
     rename: Rename | None = None,
@@ -33,6 +37,7 @@ def load_weights(
     allow_missing: bool = False,
     allow_unused: bool = False,
     session: Any = None,
+    collective: bool = False,
 ) -> LoadReport:
     """Loads a checkpoint into `root`, having first checked all of it.
 
@@ -46,7 +51,7 @@ def load_weights(
         root: What `save_weights` takes, with its layers built. An optimizer that is
             not built yet gets built.
         path: A checkpoint's prefix or one of its files, a folder with a `checkpoint`
-            file, or a SavedModel folder.
+            file, or a SavedModel folder. It may be an fsspec URL.
         subtree: The part of the file to load from, such as `"model"`. The file's other
             paths are then relative to it.
         rename: Maps a path in the file, with all under it, to a path in the root. Or
@@ -56,6 +61,8 @@ def load_weights(
         allow_missing: Whether the root may have weights that the file lacks.
         allow_unused: Whether the file may have weights that the root lacks.
         session: In graph mode, the session to load into. By default, the default one.
+        collective: Whether every process of the job makes this call, so that all check
+            before any loads. That is always so if the root is sharded among them.
 
     Returns:
         A `LoadReport`.
@@ -66,17 +73,26 @@ def load_weights(
         CheckpointError: The file has another format, or an argument names nothing.
         FileNotFoundError: There is no checkpoint at `path`.
     """
-    with opened(path) as file:
-        return load_from(
-            file,
-            root,
-            subtree=subtree,
-            rename=rename,
-            skip=skip,
-            allow_missing=allow_missing,
-            allow_unused=allow_unused,
-            session=session,
-        )
+    team, skip = (
+        workers.together(root, collective=collective),
+        lookup.as_selectors(skip),
+    )
+
+    def load() -> LoadReport:
+        with workers.talk_of(team) as talk, opened(path) as file:
+            return load_from(
+                file,
+                root,
+                subtree=subtree,
+                rename=rename,
+                skip=skip,
+                allow_missing=allow_missing,
+                allow_unused=allow_unused,
+                session=session,
+                talk=talk,
+            )
+
+    return retried(load)
 
 
 @collector.paused()
@@ -91,6 +107,7 @@ def load_from(
     allow_unused: bool = False,
     session: Any = None,
     unavailable: Collection[str] = (),
+    talk: Talk = ALONE,
 ) -> LoadReport:
     """`unavailable` are the arguments that the caller's user cannot pass, nor be told to."""
     skip = lookup.as_selectors(skip)
@@ -98,38 +115,49 @@ def load_from(
         rename = dict(rename or {})
         lookup.check_paths([*rename, *rename.values()], "rename")
 
-    live = Walk(root, loading=True)
+    talk.meet(file.fingerprint, partial(check.one_version, file))
+    job = workers.job()
+    savers, differing = file.as_process(*((job.rank, job.size) if job else (0, 1)))
+    lists_in_parts: set[int] = set()
+    walk = partial(Walk, root, loading=True, lists_in_parts=lists_in_parts)
+    live = walk()
     saved = _graph_of(file, live, subtree)
-    live, plan, builds = _plan_with_optimizers(root, live, saved, rename, skip)
+    live, plan, builds = _plan_with_optimizers(walk, live, saved, rename, skip)
+    while found := _lists_saved_in_parts(live, plan):
+        lists_in_parts.update(found)
+        live, plan, builds = _plan_with_optimizers(walk, walk(), saved, rename, skip)
     live.refuse_unsavable(plan.active, "load")
     transfer = Transfer(live.first_variable(plan.active), session)
-    plan.note_other_bases(frozen_weights.differing(plan.bases, live, transfer))
+    plan.note_other_bases(frozen_weights.differing(plan.bases, live, transfer, talk))
     if fits := plan.fits(allow_missing=allow_missing, allow_unused=allow_unused):
-        check.checksums(file, plan)
+        check.checksums(file, plan, live, transfer)
         plan.mismatched |= check.objections(file, plan, live, transfer.session)
     if plan.mismatched or not fits:
         raise mismatch_error(file.name, plan, allow_missing, allow_unused, unavailable)
     for message in cautions(file.name, plan, unavailable):
         errors.warn(message)
-    check.warn_of_differences(file, plan, live, transfer.session)
+    check.warn_of_differences(file, plan, live, transfer)
+    check.warn_of_other_processes(file, plan, differing, savers, job.size if job else 1)
+    talk.meet()
 
     if builds:
         del live
         transfer.forget()
         gc.collect(0)  # Frees the trial slots, which are as large as the real ones.
         building.build(builds, transfer.session)
-        live = Walk(root, loading=True)
+        live = walk()
         other_bases = {node.path for node in plan.other_bases}
         plan = _plan(live, saved, rename, skip)
         plan.note_other_bases([n for n in plan.bases if n.path in other_bases])
     start_slots = building.slot_starter(builds, live, plan, transfer)
     apply(file, plan, live, transfer, start_slots)
+    talk.meet()
     report = plan.report(failed=False)
     traversal.dismantle([*live.nodes, *plan.saved_nodes])
     return report
 
 
-def object_metadata(path: location.PathLike) -> Any:
+def object_metadata(path: places.PathLike) -> Any:
     """Returns a checkpoint's `CheckpointableObjectGraph`, without loading any weight.
 
     That class is TensorFlow's own, so this needs TensorFlow.
@@ -175,19 +203,37 @@ def _plan(
     return Plan(match, is_old_file=not saved.version)
 
 
+def _lists_saved_in_parts(live: Walk, plan: Plan) -> list[int]:
+    """The ids of lists that were saved member by member, as those of sharded arrays are."""
+    found, match = [], plan.match
+    for node, state in live.states.items():
+        if isinstance(state, Refilled) and node not in match.partners:
+            above = match.partners.get(node.parent, []) if node.parent else []
+            theirs = (
+                [n.children.get(node.name) for n in above]
+                if above
+                else [match.saved] * (node is live.root)
+            )
+            if any(n and "0" in n.children for n in theirs):
+                found.append(id(state.structure))
+    return found
+
+
 def _plan_with_optimizers(
-    root: Any, live: Walk, saved: FileGraph, rename: Rename, skip: Sequence[Selector]
+    walk: Callable[..., Walk],
+    live: Walk,
+    saved: FileGraph,
+    rename: Rename,
+    skip: Sequence[Selector],
 ) -> tuple[Walk, Plan, building.Builds]:
     """Plans as if the optimizers that the file has state for were built already."""
     unbuilt = building.unbuilt_optimizers(live.of_kind(Kind.OPTIMIZER))
     outside = building.arguments_outside(unbuilt, rename, skip)
     plan = _plan(live, saved, *outside, is_final=not unbuilt)
     if plan.unbuilt and building.build_feature_spaces(live):
-        return _plan_with_optimizers(
-            root, Walk(root, loading=True), saved, rename, skip
-        )
+        return _plan_with_optimizers(walk, walk(), saved, rename, skip)
     if not unbuilt:
         return live, plan, []
     builds = building.needed(live, plan)
-    live = Walk(root, building.built_copies(builds), loading=True)
+    live = walk(building.built_copies(builds))
     return live, _plan(live, saved, rename, skip), builds

@@ -1,36 +1,49 @@
 """`save_weights`, in two halves: capturing the values, and writing them."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, cast
 
 from ckptstructs import threads
-from ckptstructs.checkpoint import collector, frozen_weights
+from ckptstructs.checkpoint import collector, division, frozen_weights
 from ckptstructs.errors import CheckpointError
 from ckptstructs.formats.bundle import commit, location
 from ckptstructs.formats.bundle.encode import Encoding
+from ckptstructs.formats.bundle.keys import PROCESSES_KEY, of_process
 from ckptstructs.formats.bundle.writer import Tensor
+from ckptstructs.frameworks import workers
 from ckptstructs.frameworks.backend import Arrays
 from ckptstructs.frameworks.keras import active, frozen
 from ckptstructs.frameworks.kinds import LAYERS, Kind
 from ckptstructs.frameworks.python.snapshot import UnsavableError
+from ckptstructs.frameworks.spread import Spread
 from ckptstructs.frameworks.transfer import Transfer
 from ckptstructs.frameworks.walk import Walk
-from ckptstructs.graph import dtypes, lookup, traversal
+from ckptstructs.graph import dtypes, lookup, regions, traversal
+from ckptstructs.graph.dtypes import Array, DType, Shape
 from ckptstructs.graph.lookup import Selector
-from ckptstructs.graph.nodes import Node, VariableNode
+from ckptstructs.graph.nodes import Node, TensorNode, VariableNode
+from ckptstructs.graph.regions import Region
 from ckptstructs.matching.explain import HOW_TO_BUILD
+from ckptstructs.storage import places
+from ckptstructs.storage.places import Place
+from ckptstructs.teams import ALONE, Talk
+
+# A key, its variable, and the regions that make up one slice of that.
+_Slice = tuple[str, VariableNode, list[Region]]
 
 
 @collector.paused()
 def save_weights(
     root: Any,
-    path: location.PathLike,
+    path: places.PathLike,
     *,
     skip: Selector | Iterable[Selector] = (),
     skip_frozen: bool = False,
     fsync: bool = True,
     session: Any = None,
+    collective: bool = False,
 ) -> str:
     """Saves all state that is reachable from `root`, as a TensorFlow checkpoint.
 
@@ -39,13 +52,15 @@ def save_weights(
     Args:
         root: A model, layer, container or module, or a dict that holds those and any
             other state of a run. A compiled model's optimizer is saved with it.
-        path: The prefix of the files to write. Missing folders are made.
+        path: The prefix of the files to write, or an fsspec URL. Missing folders are made.
         skip: What to leave out: a path such as `"optimizer"`, a compiled pattern that
             matches whole paths, or several of those.
         skip_frozen: Whether to leave out the weights that training cannot change. The
             file then loads only where the root has those same weights.
         fsync: Whether to wait until the files would survive a power cut.
         session: In graph mode, the session to read from. By default, the default one.
+        collective: Whether every process of the job makes this call, and they save one
+            checkpoint together. That is always so if the root is sharded among them.
 
     Returns:
         The prefix, to pass to `load_weights`.
@@ -54,17 +69,20 @@ def save_weights(
         CheckpointError: The root is not built, or holds state that cannot be saved.
         OSError: The files cannot be written. The old checkpoint is kept.
     """
-    prefix = location.prefix_to_write(path)
-    captured = capture(root, skip, session, skip_frozen=skip_frozen)
-    commit.write(
-        prefix, captured.batches, captured.sizes, captured.texts, durable=fsync
-    )
+    with workers.talk_of(workers.together(root, collective=collective)) as talk:
+        prefix = location.prefix_to_write(path)
+        captured = capture(
+            root, skip, session, skip_frozen=skip_frozen, talk=talk, place=prefix
+        )
+        batches, sizes, texts = captured.batches, captured.sizes, captured.texts
+        commit.write(prefix, batches, sizes, texts, durable=fsync, talk=talk)
+        talk.meet()
     return str(prefix)
 
 
 @dataclasses.dataclass
 class Capture:
-    """A checkpoint to be written once, before its variables next change.
+    """This process's part of a checkpoint, to be written before its variables next change.
 
     Attributes:
         batches: The tensors. Each batch is read from the variables when it is reached.
@@ -84,8 +102,10 @@ def capture(
     skip: Selector | Iterable[Selector] = (),
     session: Any = None,
     *,
+    place: Place,
     skip_frozen: bool = False,
     list_trained: bool = False,
+    talk: Talk = ALONE,
 ) -> Capture:
     live = Walk(root)
     skipped = _skipped(live.root, skip)
@@ -94,41 +114,97 @@ def capture(
     transfer = Transfer(live.first_variable(nodes), session)
     _refuse_if_unbuilt(live, nodes)
     live.locate_variables(lambda node: None if node in skipped else node.path)
-    states, unread = _read_states(live, nodes, transfer.session)
+    at_hand, unread = _read_states(live, nodes, transfer.session)
     live.refuse_unsavable(unread, "save")
     live.warn_of_unsavable(nodes, "save")
     if unread:
         nodes = traversal.reach(live.root, skipped | unread)
-    left_out = frozen_weights.left_out(nodes, live, transfer) if skip_frozen else {}
+    left_out = (
+        frozen_weights.left_out(nodes, live, transfer, talk) if skip_frozen else {}
+    )
     encoding = Encoding(nodes, active.generation_in_use(), left_out)
+    keys, texts = encoding.keys, encoding.texts()
+    variables = [node for node in keys if isinstance(node, VariableNode)]
+    jointly = [n for n in variables if transfer.is_read_jointly(live.objects[n])]
+    arrays = transfer.read([live.objects[node] for node in jointly])
+    at_hand |= {node: {"": array} for node, array in zip(jointly, arrays, strict=True)}
+
+    slices: list[_Slice] = []
+    if talk.size > 1:
+        own = division.divide(
+            keys, at_hand, live, transfer, talk, str(place.absolute())
+        )
+        texts |= _of_processes(own.differing, keys, at_hand, talk.size)
+        slices = [(keys[node], node, held) for node, held in own.slices]
+        keys = {
+            node: of_process(talk.rank, key)
+            if talk.rank and node in own.differing
+            else key
+            for node, key in keys.items()
+            if node in own.whole
+        }
+    at_once = [
+        Tensor(keys[node] + suffix, _type_of(node, array), array)
+        for node, named in at_hand.items()
+        if node in keys
+        for suffix, array in named.items()
+    ]
+    later = [node for node in variables if node in keys and node not in at_hand]
+    sizes = [node.size for node in later]
+    slice_sizes = [
+        sum(map(regions.count, held)) * n.dtype.width for _, n, held in slices
+    ]
 
     def read(some: list[VariableNode]) -> list[Tensor]:
         arrays = transfer.read([live.objects[node] for node in some])
         pairs = zip(some, arrays, strict=True)
-        return [Tensor(encoding.keys[node], node.dtype, array) for node, array in pairs]
-
-    jointly: list[VariableNode] = []
-    later: list[VariableNode] = []
-    for node in encoding.keys:
-        if isinstance(node, VariableNode):
-            is_joint = transfer.is_read_jointly(live.objects[node])
-            (jointly if is_joint else later).append(node)
-    at_once = read(jointly) + [
-        Tensor(key + suffix, dtypes.of_array(array), array)
-        for node, key in encoding.keys.items()
-        for suffix, array in states.get(node, {}).items()
-    ]
-    sizes = [node.size for node in later]
+        return [Tensor(keys[node], node.dtype, array) for node, array in pairs]
 
     def batches() -> Iterator[list[Tensor]]:
         yield at_once
         yield from (read(later[part]) for part in threads.batches(sizes))
+        for part in threads.batches(slice_sizes):
+            yield [_read_slice(one, live, transfer) for one in slices[part]]
         traversal.dismantle(live.nodes)
 
     weights = set(frozen.trained(live)) if list_trained else ()
-    trained = {key: n.path for n, key in encoding.keys.items() if n in weights}
-    all_sizes = sizes + [tensor.array.nbytes for tensor in at_once]
-    return Capture(batches(), all_sizes, encoding.texts(), trained)
+    named = [*encoding.keys.items(), *keys.items()] if weights else ()
+    trained = {key: node.path for node, key in named if node in weights}
+    all_sizes = sizes + slice_sizes + [tensor.array.nbytes for tensor in at_once]
+    return Capture(batches(), all_sizes, texts, trained)
+
+
+def _type_of(node: Node, array: Array) -> DType:
+    return node.dtype if isinstance(node, VariableNode) else dtypes.of_array(array)
+
+
+def _read_slice(wanted: _Slice, live: Walk, transfer: Transfer) -> Tensor:
+    key, node, held = wanted
+    variable, box, shape = (
+        live.objects[node],
+        regions.around(held),
+        cast(Shape, node.shape),
+    )
+    array = cast(Spread, transfer.spread(variable)).joined(variable, held, box)
+    return Tensor(
+        key, node.dtype, array, None if array.shape == shape else (box, shape)
+    )
+
+
+def _of_processes(
+    differing: set[Node],
+    keys: Mapping[TensorNode, str],
+    at_hand: Mapping[Node, Arrays],
+    count: int,
+) -> dict[str, bytes]:
+    listed = [
+        key + suffix
+        for node, key in keys.items()
+        if node in differing
+        for suffix in at_hand.get(node, [""])
+    ]
+    noted = json.dumps({"count": count, "keys": listed}).encode()
+    return {PROCESSES_KEY: noted} if differing else {}
 
 
 def _read_states(

@@ -30,9 +30,14 @@ def run(options: argparse.Namespace) -> int:
         found["added"] = [_described(t) for key, t in new.items() if key not in old]
         found["removed"] = [_described(t) for key, t in old.items() if key not in new]
         pairs = [(tensor, new[key]) for key, tensor in old.items() if key in new]
-        for a, b in output.with_progress(
-            pairs, [a.size for a, _ in pairs], "Comparing"
-        ):
+        turns = zip(
+            pairs,
+            file_a.in_turn([a.key for a, _ in pairs]),
+            file_b.in_turn([b.key for _, b in pairs]),
+            strict=True,
+        )
+        sizes = [a.size for a, _ in pairs]
+        for (a, b), _, _ in output.with_progress(turns, sizes, "Comparing"):
             if a.shape != b.shape:
                 found["reshaped"].append(
                     {"path": a.path, "a": list(a.shape), "b": list(b.shape)}

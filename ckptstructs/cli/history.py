@@ -8,16 +8,17 @@ from typing import Any
 from rich.text import Text
 
 from ckptstructs.cli import output
-from ckptstructs.formats.bundle import location
 from ckptstructs.formats.run_folder import Folder
 from ckptstructs.formats.run_records import Record, is_finite, latest_ranking
 from ckptstructs.graph import paths
+from ckptstructs.storage import places
+from ckptstructs.storage.store import Stat
 
 _MARKS = {"best": "green", "not finite": "yellow", "damaged": "red"}
 
 
 def steps_in(path: str) -> tuple[Folder, dict[int, Record | None]]:
-    folder = Folder(location.local(path))
+    folder = Folder(places.resolve(path))
     if not (records := folder.records()):
         raise FileNotFoundError(errno.ENOENT, "No steps of a run in the folder", path)
     return folder, records
@@ -28,9 +29,9 @@ def run(options: argparse.Namespace) -> int:
     sound = {step: record for step, record in records.items() if record}
     ranking = latest_ranking(sound)
     best = ranking._replace(most=1).best(sound) if ranking else []
-    listing = folder.listing()
+    listing, stats = folder.listing(), folder.store.stats()
     steps = [
-        _described(folder, step, listing.get(step, []), record) | {"best": step in best}
+        _described(stats, step, listing.get(step, []), record) | {"best": step in best}
         for step, record in records.items()
     ]
     if options.json:
@@ -42,17 +43,18 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _described(
-    folder: Folder, step: int, names: list[str], record: Record | None
+    found: dict[str, Stat], step: int, names: list[str], record: Record | None
 ) -> dict[str, Any]:
-    files = [folder.path / name for name in names if not name.startswith(".")]
-    stats = [file.stat() for file in files if file.exists()]
+    stats = [
+        found[name] for name in names if name in found and not name.startswith(".")
+    ]
     # Version 1 did not record the time.
-    seconds = (record or {}).get("time") or max((s.st_mtime for s in stats), default=0)
+    seconds = (record or {}).get("time") or max((s.modified for s in stats), default=0)
     saved = datetime.datetime.fromtimestamp(seconds).astimezone()
     return {
         "step": step,
         "time": saved.isoformat(timespec="seconds"),
-        "bytes": sum(stat.st_size for stat in stats),
+        "bytes": sum(stat.size for stat in stats),
         "metrics": record["metrics"] if record else {},
         "finite": is_finite(record) if record else None,
         "damaged": not record,

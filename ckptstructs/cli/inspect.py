@@ -53,10 +53,11 @@ def run(options: argparse.Namespace) -> int:
         tensors = _filtered(catalog.tensors_in(file), options.filter)
         statistics: Statistics = {}
         if options.stats:
-            for tensor in output.with_progress(
-                tensors, [t.size for t in tensors], "Reading"
+            by_key, sizes = {t.key: t for t in tensors}, [t.size for t in tensors]
+            for key in output.with_progress(
+                file.in_turn(list(by_key)), sizes, "Reading"
             ):
-                statistics[tensor.key] = _statistics(file, tensor)
+                statistics[key] = _statistics(file, by_key[key])
     root = _Branch()
     for tensor in tensors:
         root.add(paths.split(tensor.path), tensor)

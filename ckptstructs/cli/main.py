@@ -6,11 +6,13 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from functools import partial
 
 from ckptstructs.errors import CheckpointError, CorruptCheckpointError
+from ckptstructs.formats.opening import retried
 from ckptstructs.graph import paths
 
-_PATH = "a checkpoint's prefix or one of its files, its folder, or a SavedModel folder"
+_PATH = "a checkpoint's prefix, one of its files or its folder, also as a URL"
 
 
 def _depth(text: str) -> int:
@@ -80,7 +82,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         # Just this one, since importing is most of a command's time.
         command = importlib.import_module(f"ckptstructs.cli.{options.command}")
-        code: int = command.run(options)
+        code: int = retried(partial(command.run, options))
         sys.stdout.flush()
         return code
     except BrokenPipeError:  # As with `| head`. Python would complain again at exit.

@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -11,6 +10,8 @@ from rich import filesize
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+
+from ckptstructs.formats.run_folder import step_of
 
 _Item = TypeVar("_Item")
 _BYTES_WORTH_A_BAR = 64 << 20
@@ -35,7 +36,7 @@ def show(*parts: Any) -> None:
 
 def show_step(step: int | None, path: str) -> None:
     """Says which step of a run was chosen, if the user named only its folder."""
-    if step is not None and os.path.isdir(os.path.expanduser(path)):
+    if step is not None and step_of(path.removesuffix(".index")) is None:
         show(f"Step {step}")
 
 
@@ -69,9 +70,9 @@ def _finite(value: Any) -> Any:
 
 
 def with_progress(
-    items: Sequence[_Item], sizes: Sequence[int], verb: str
+    items: Iterable[_Item], sizes: Sequence[int], verb: str
 ) -> Iterator[_Item]:
-    is_long = sum(sizes) >= _BYTES_WORTH_A_BAR or len(items) >= _ITEMS_WORTH_A_BAR
+    is_long = sum(sizes) >= _BYTES_WORTH_A_BAR or len(sizes) >= _ITEMS_WORTH_A_BAR
     if not (is_long and sys.stderr.isatty()):
         yield from items
         return

@@ -85,7 +85,7 @@ def _check(file: WeightsFile, found: dict[str, Any], *, finite: bool) -> None:
     except CorruptCheckpointError as error:  # The tensors can still be checked, by key.
         found["damaged"].append({"path": None, "reason": str(error)})
     keys, sizes = list(names), [file.tensors[key].size for key in names]
-    for key in output.with_progress(keys, sizes, "Verifying"):
+    for key in output.with_progress(file.in_turn(keys), sizes, "Verifying"):
         try:
             counts = _not_finite(file, key, finite=finite)
         except CorruptCheckpointError as error:

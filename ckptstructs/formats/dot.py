@@ -3,14 +3,14 @@
 import graphviz
 
 from ckptstructs.errors import shortened
-from ckptstructs.formats.bundle import location
 from ckptstructs.formats.opening import opened
 from ckptstructs.graph import paths
 from ckptstructs.graph.nodes import Node, OptimizerNode, StoredNode
 from ckptstructs.graph.traversal import reach, tensors_among
+from ckptstructs.storage import places
 
 
-def dot_graph_from_checkpoint(path: location.PathLike) -> str:
+def dot_graph_from_checkpoint(path: places.PathLike) -> str:
     """Returns the DOT source of a picture of a checkpoint's objects and tensors.
 
     Objects that hold no tensor are left out. Dashed edges lead to optimizer slots.

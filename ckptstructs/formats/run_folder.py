@@ -5,15 +5,17 @@ import itertools
 import json
 import re
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from ckptstructs.errors import CorruptCheckpointError
+from ckptstructs.errors import ArgumentError, CorruptCheckpointError
 from ckptstructs.formats.bundle import files, location
 from ckptstructs.formats.bundle.reader import Reader
 from ckptstructs.formats.run_records import RECORD_KEY, Record
-from ckptstructs.formats.weights_file import WeightsFile
-from ckptstructs.storage import disk, locks
+from ckptstructs.graph.dtypes import Sort
+from ckptstructs.storage import places
+from ckptstructs.storage.places import Place
+from ckptstructs.storage.store import read_whole
 
 SET_ASIDE = "set-aside"
 _STEM = "ckptstructs-"
@@ -31,16 +33,49 @@ def step_of(prefix: str) -> int | None:
     return int(match[1]) if match else None
 
 
-def record_in(file: WeightsFile) -> Record | None:
+def record_in(file: Reader) -> Record | None:
     """None for a checkpoint that no manager wrote."""
     if RECORD_KEY not in file.tensors:
         return None
     try:
         record: Record = json.loads(file.read_text(RECORD_KEY))
+        record["shards"] = file.shards
         record["metrics"] = {name: float(n) for name, n in record["metrics"].items()}
     except (ValueError, LookupError, TypeError, AttributeError):
         raise file.damaged(f"{RECORD_KEY} cannot be parsed") from None
     return record
+
+
+def noted_records(state: bytes, listing: Listing) -> dict[int, Record]:
+    """The copies in a bucket's state file, which spare some requests for each step.
+
+    One counts only while the data that it was read from is there.
+    """
+    line = re.search(rb"^# Records (.*)$", state, re.MULTILINE)
+    try:
+        noted = {
+            int(step): r for step, r in json.loads(line[1] if line else "{}").items()
+        }
+        return {
+            step: noted[step]
+            for step, names in listing.items()
+            if step in noted
+            and has_index(names)
+            and noted[step]["shards"] in files.data_names(names, f"{_STEM}{step}")
+        }
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return {}
+
+
+def with_finiteness(file: Reader, record: Record) -> Record:
+    """Version 1 did not record it. There, a NaN in any tensor but a scalar counts."""
+    if "finite" in record:
+        return record
+    floats = [
+        k for k, s in file.tensors.items() if s.dtype.sort is Sort.FLOAT and s.shape
+    ]
+    arrays = map(file.read, file.in_turn(floats))
+    return {**record, "finite": not any((array != array).any() for array in arrays)}
 
 
 def has_index(names: Iterable[str]) -> bool:
@@ -48,11 +83,16 @@ def has_index(names: Iterable[str]) -> bool:
 
 
 class Folder:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Place) -> None:
         self.path = path
-        self.store = location.store_of(self.prefix(0))
+        self.store = places.store_of(self.prefix(0))
+        if places.is_on_the_web(path):  # It would look empty, and the run start over.
+            raise ArgumentError(
+                f"{path} cannot be listed, as a run's folder must be. load_weights can "
+                "read its newest step."
+            )
 
-    def prefix(self, step: int) -> Path:
+    def prefix(self, step: int) -> Place:
         return self.path / f"{_STEM}{step}"
 
     def listing(self) -> Listing:
@@ -82,8 +122,12 @@ class Folder:
     def records(self) -> dict[int, Record | None]:
         """Each committed step, oldest first, with its record, or None if that is damaged."""
         while True:
-            state, found = self.state(), {}
-            for step in self.listing():
+            state, listing, found = self.state(), self.listing(), {}
+            noted = noted_records(state, listing)
+            for step in listing:
+                if step in noted:
+                    found[step] = noted[step]
+                    continue
                 try:
                     with self.opened(step) as file:
                         if record := record_in(file):
@@ -99,7 +143,8 @@ class Folder:
     def is_intact(self, step: int) -> bool:
         try:
             with self.opened(step) as file:
-                file.check(list(file.tensors))
+                for key in file.in_turn(list(file.tensors)):
+                    file.check([key])
         except CorruptCheckpointError:
             return False
         return True
@@ -107,12 +152,9 @@ class Folder:
     def state(self) -> bytes:
         """The content of the state file, which differs after every change of the folder."""
         try:
-            with contextlib.closing(self.store.open(location.STATE_FILE)) as file:
-                content = bytearray(file.size)
-                file.read_into([memoryview(content)], 0)
+            return read_whole(self.store, location.STATE_FILE)
         except (FileNotFoundError, NotADirectoryError):
             return b""
-        return bytes(content)
 
     def is_listed(self, step: int) -> bool:
         return f'"{_STEM}{step}"'.encode() in self.state()
@@ -120,24 +162,25 @@ class Folder:
     @contextlib.contextmanager
     def sole_writer(self) -> Iterator[None]:
         """All that follows is for use inside this."""
-        disk.make_folder(self.path, durable=True)
-        with locks.sole_writer(self.path / f".{_STEM}lock"):
+        self.store.make(durable=True)
+        with self.store.sole_writer(f".{_STEM}lock"):
             yield
 
-    def write_state(self, newest: int, steps: Iterable[int]) -> bytes:
+    def write_state(
+        self, newest: int, steps: Iterable[int], records: Mapping[int, Record]
+    ) -> bytes:
         """Points TensorFlow, and `load_weights`, at `newest`. Returns the new state."""
         lines = [f'model_checkpoint_path: "{_STEM}{newest}"']
         lines += [f'all_model_checkpoint_paths: "{_STEM}{step}"' for step in steps]
+        if self.store.is_remote:
+            lines.append(f"# Records {json.dumps(records)}")
         state = "\n".join([*lines, f"# Revision {secrets.token_hex(8)}\n"]).encode()
         name = location.STATE_FILE
         with self.store.changing(name), self.store.draft(name, durable=True) as draft:
-            file = draft.create(name)
-            file.append(memoryview(state))
-            file.finish()
-            draft.publish()
+            draft.publish(name, state)
         return state
 
-    def set_aside(self, step: int, names: list[str]) -> Path:
+    def set_aside(self, step: int, names: list[str]) -> Place:
         """Moves a step's files to a folder of their own. Returns their new prefix.
 
         The index goes last. After a crash half way, the step looks damaged and is set
@@ -147,7 +190,7 @@ class Folder:
         moved = sorted(n for n in names if not n.startswith("."))
         for count in itertools.count(1):
             folder = f"{SET_ASIDE}/{step}" + f"-{count}" * (count > 1)
-            there = location.store_of(self.path / folder / name).names()
+            there = places.store_of(self.path / folder / name).names()
             if not has_index(there) and set(there).isdisjoint(moved):
                 break
         with self.store.changing(name):

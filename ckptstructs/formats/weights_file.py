@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ckptstructs.errors import CorruptCheckpointError
+from ckptstructs.graph import regions
 from ckptstructs.graph.dtypes import Array, Spec
 from ckptstructs.graph.nodes import Node
+from ckptstructs.graph.regions import Region
 
 
 class FileGraph(NamedTuple):
@@ -34,10 +36,12 @@ class WeightsFile(abc.ABC):
 
     Attributes:
         name: The file's path, for messages.
+        fingerprint: Differs from one version of the file to the next, where that is known.
         tensors: Each tensor's type and shape, by its key in the file.
     """
 
     name: str
+    fingerprint = 0
     tensors: Mapping[str, Spec]
 
     @abc.abstractmethod
@@ -55,6 +59,27 @@ class WeightsFile(abc.ABC):
     @abc.abstractmethod
     def read_into(self, keys: Sequence[str], arrays: Sequence[Array]) -> None:
         """Fills contiguous arrays, each of its tensor's own type and shape."""
+
+    def check_regions(self, wanted: Mapping[str, Sequence[Region] | None]) -> None:
+        """The same for at least these regions of each tensor. None stands for all of it."""
+        self.check(list(wanted))
+
+    def read_regions(self, wanted: Sequence[tuple[str, Region, Array]]) -> None:
+        """Fills each array with a region of a tensor."""
+        for key, region, array in wanted:
+            whole = regions.whole(self.tensors[key].shape)
+            array[...] = self.read(key)[regions.index(region, whole)]
+
+    def in_turn(self, keys: Sequence[str]) -> Iterator[str]:
+        """Yields the keys, each when its tensor is near at hand, to be read once."""
+        yield from keys
+
+    def as_process(self, rank: int, size: int) -> tuple[int, Collection[str]]:
+        """From now on shows that process's own state, if the file is of so many.
+
+        Returns how many processes saved it, and the keys that differ among them.
+        """
+        return 1, ()
 
     @abc.abstractmethod
     def read_text(self, key: str) -> bytes:

@@ -27,6 +27,8 @@ class Incoming(NamedTuple):
 class Backend(abc.ABC):
     """Moves the values of one kind of variable out and in, many at a time."""
 
+    is_spread = False  # Far quicker than `isinstance`, for thousands of variables.
+
     @abc.abstractmethod
     def read(self, variables: Sequence[Any]) -> list[Array]:
         """The values. They may be views, which last until a variable next changes."""

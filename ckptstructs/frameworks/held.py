@@ -31,7 +31,11 @@ class HeldArray:
 
     @property
     def is_parameter(self) -> bool:
-        return type(self.array).__name__ == "Parameter"
+        return (
+            isinstance(self.array, sys.modules["torch"].nn.Parameter)
+            if self.framework == "torch"
+            else False
+        )
 
     @property
     def trainable(self) -> bool:
@@ -70,7 +74,27 @@ def is_plain_array(value: Any) -> bool:
     if framework == "torch":
         torch = sys.modules["torch"]
         is_usual = type(value) in (torch.Tensor, torch.nn.Parameter)
+        is_usual = is_usual or is_distributed_tensor(value)
         if not is_usual or value.layout is not torch.strided or value.is_meta:
             return False
     dtype = dtypes.named(dtype_name(value))
     return dtype.is_number and specs.is_storable(dtype)
+
+
+def is_distributed_tensor(value: Any) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return isinstance(value, getattr(module, "DTensor", ()))
+
+
+def is_sharded(value: Any) -> bool:
+    """Whether it is an array of which some process may lack a part."""
+    if is_distributed_tensor(value):
+        places = enumerate(value.placements)
+        return any(
+            value.device_mesh.size(n) > 1 for n, p in places if not p.is_replicate()
+        )
+    if framework_of(value) != "jax" or value.is_fully_addressable:
+        return False
+    from ckptstructs.frameworks.jax import arrays
+
+    return not arrays.is_whole_everywhere(value.sharding, value.shape)

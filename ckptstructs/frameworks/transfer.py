@@ -4,11 +4,12 @@ import contextlib
 import functools
 import importlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from ckptstructs.frameworks import uses_tensorflow, variables
 from ckptstructs.frameworks.backend import Action, Backend, Incoming
 from ckptstructs.frameworks.keras.any_backend import ThroughKeras
+from ckptstructs.frameworks.spread import Spread
 from ckptstructs.graph.dtypes import Array, Spec
 
 
@@ -87,6 +88,28 @@ class Transfer:
             undo.callback(backend.keep(some))
         return undo.close
 
+    def copy(self, held: Sequence[Any]) -> Action:
+        """As `keep`, but it outlasts training, in which JAX gives its arrays away."""
+        whole = [variable for variable in held if not self.spread(variable)]
+        put_back = self.keep([variable for variable in held if self.spread(variable)])
+        copies = [array.copy() for array in self.read(whole)]
+        pairs = zip(whole, copies, strict=True)
+        specs = [Spec(variables.dtype_of(v), array.shape) for v, array in pairs]
+
+        def restore() -> None:
+            arrays, assign = self.receive(whole, specs)
+            for array, copy in zip(arrays, copies, strict=True):
+                array[...] = copy
+            assign()
+            put_back()
+
+        return restore
+
+    def spread(self, variable: Any) -> Spread | None:
+        """Its backend, if it lies across processes."""
+        backend, _ = self._backend_of(variable)
+        return cast(Spread, backend) if backend.is_spread else None
+
     def runs_own_code(self, variable: Any) -> bool:
         backend, taken = self._backend_of(variable)
         return backend.runs_own_code(taken)
@@ -100,7 +123,7 @@ _THROUGH_KERAS = ThroughKeras()
 # Each has a function `backend_for`, which gives None for a variable that it cannot serve.
 _ADAPTERS = {
     "tensorflow": "tensorflow.eager",
-    "jax": "jax",
+    "jax": "jax.arrays",
     "torch": "torch.tensors",
     "numpy": "python.arrays",
 }

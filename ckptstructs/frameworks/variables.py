@@ -19,7 +19,10 @@ def storage_id(value: Any, kind: Kind) -> int:
     """The id of `value`, but one and the same for a torch tensor and all that wraps it."""
     if kind is Kind.VARIABLE:
         inner = value.__dict__.get("_value")
-        return id(inner if kind_of(inner) is Kind.PARAMETER else value)
+        is_shared = (
+            kind_of(inner) is Kind.PARAMETER or type(inner).__name__ == "DTensor"
+        )
+        return id(inner if is_shared else value)
     return id(value._value if kind is Kind.ARRAY and not value.place else value)
 
 

@@ -1,7 +1,7 @@
 """The one walk over live objects, which saving, loading and auditing share."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from ckptstructs import errors
@@ -70,8 +70,13 @@ class Walk:
         substitutes: dict[int, Any] | None = None,
         *,
         loading: bool = False,
+        lists_in_parts: Collection[int] = (),
     ) -> None:
-        """`substitutes` gives, by id, optimizers to look at in place of the real ones."""
+        """`substitutes` gives, by id, optimizers to look at in place of the real ones.
+
+        `lists_in_parts` has the ids of lists that a file holds member by member.
+        """
+        self.is_loading, self.lists_in_parts = loading, lists_in_parts
         root, parts = (
             (root.root, root.parts) if isinstance(root, Beside) else (root, {})
         )
@@ -88,28 +93,28 @@ class Walk:
         self._alive: list[Any] = []  # So that no id in use is given to another object.
         self._by_kind: dict[Kind, list[Node]] = {kind: [] for kind in Kind}
         self._visited = 0
-        self.root = self.reach(as_root(root), None, "")
+        self.root = self.reach(as_root(root, self), None, "")
         self.must_be_read.add(self.root)
         self.visit_new_nodes()
-        add_plain_state(self, self.root, loading=loading)
+        add_plain_state(self, self.root)
         self.visit_new_nodes()
         if parts:
-            self._add_beside(parts, loading=loading)
+            self._add_beside(parts)
         accounting.add_what_is_left(self)
         tie_up_layers(self)
         optimizer_nodes.visit_all(self, substitutes or {})
 
-    def _add_beside(self, parts: dict[str, Any], *, loading: bool) -> None:
+    def _add_beside(self, parts: dict[str, Any]) -> None:
         holder = self.attach(self.root, BESIDE, object())
         # A load that does not ask for any of it passes it over without a word.
-        self.root.excuse(BESIDE, with_warning=loading)
+        self.root.excuse(BESIDE, with_warning=self.is_loading)
         if isinstance(self.root, StackNode):
             self.root.attribute_names = [*self.root.attribute_names, BESIDE]
         for name, part in parts.items():
-            node = self.attach(holder, name, as_root(part))
+            node = self.attach(holder, name, as_root(part, self))
             holder.excuse(name, with_warning=name == USERS_STATE)
             self.visit_new_nodes()
-            add_plain_state(self, node, loading=loading)
+            add_plain_state(self, node)
             self.visit_new_nodes()
 
     # What a walk has found.

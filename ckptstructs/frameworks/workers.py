@@ -1,25 +1,44 @@
-"""The processes that train one model together."""
+"""The job that this process is part of, and whether a call involves all of it."""
 
-from collections.abc import Iterable
+import importlib
+import sys
 from typing import Any
 
-from ckptstructs.frameworks import uses_tensorflow
+from ckptstructs.frameworks import held, uses_tensorflow
+from ckptstructs.frameworks.kinds import Kind
+from ckptstructs.frameworks.walk import Walk
+from ckptstructs.teams import ALONE, Talk, Team
+
+_ENGINES = ("jax", "torch", "tensorflow")
 
 
-class Workers:
-    """Just this process. An engine for several overrides all three."""
+def job() -> Team | None:
+    """None for a process on its own. No framework is imported to find that out."""
+    for name in filter(sys.modules.get, _ENGINES):
+        adapter = importlib.import_module(f"ckptstructs.frameworks.{name}.team")
+        team: Team | None = adapter.current()
+        if team:
+            return team
+    return None
 
-    are_several = False
-    is_chief = True
 
-    def agree(self, number: int, *, failed: bool) -> tuple[int, bool]:
-        """Waits for every worker. Returns the chief's number, and whether any failed."""
-        return number, failed
+def together(root: Any, *, collective: bool, by_strategy: bool = False) -> Team | None:
+    """The job, if a call on `root` is collective. `by_strategy` counts `tf.distribute`."""
+    team = job()
+    if collective or not team:
+        return team
+    live = Walk(root)
+    variables = live.objects_of(Kind.VARIABLE)
+    if by_strategy and uses_tensorflow():
+        from ckptstructs.frameworks.tensorflow.team import is_under_strategy
+
+        if is_under_strategy(variables):
+            return team
+    values = (
+        getattr(v, "_value", None) for v in variables + live.objects_of(Kind.ARRAY)
+    )
+    return team if any(map(held.is_sharded, values)) else None
 
 
-def sharing(variables: Iterable[Any]) -> Workers:
-    if uses_tensorflow():
-        from ckptstructs.frameworks.tensorflow.workers import of_strategy
-
-        return of_strategy(variables)
-    return Workers()
+def talk_of(team: Team | None) -> Talk:
+    return team.talk() if team else ALONE

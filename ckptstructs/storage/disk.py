@@ -1,15 +1,37 @@
-"""The system calls that get bytes onto a disk, quickly and for good."""
+"""The system calls that get bytes off and onto a disk, quickly and for good."""
 
 import ctypes
 import functools
 import os
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from ckptstructs.storage import mounts
 
+_MOST_BUFFERS = 1024  # That one system call takes.
 _KEEP_SIZE = 1
 _START_WRITING = 2
+
+
+def read_into(descriptor: int, buffers: Sequence[memoryview], offset: int) -> bool:
+    """Fills the buffers in turn. Returns False if the file ends first."""
+    pending = [buffer for buffer in buffers if buffer]
+    while pending:
+        count = os.preadv(descriptor, pending[:_MOST_BUFFERS], offset)
+        if not count:
+            return False
+        if count == sum(map(len, pending)):
+            break
+        offset += count
+        filled = 0
+        while count and count >= len(pending[filled]):
+            count -= len(pending[filled])
+            filled += 1
+        del pending[:filled]
+        if count:
+            pending[0] = pending[0][count:]
+    return True
 
 
 def flush(descriptor: int, folder: Path) -> None:

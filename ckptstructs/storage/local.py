@@ -8,18 +8,25 @@ Readers take no lock: a file that is open stays readable when it is replaced.
 import contextlib
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from ckptstructs import interrupts
-from ckptstructs.errors import WriteError
+from ckptstructs import interrupts, threads
 from ckptstructs.storage import disk, locks
+from ckptstructs.storage.store import (
+    Range,
+    ReadableFile,
+    Stat,
+    not_shared_error,
+    write_error,
+)
 
-_MOST_BUFFERS = 1024  # That one system call takes.
 _FLUSH_BYTES = 8 << 20
 
 
 class LocalStore:
+    is_remote = False
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
@@ -28,6 +35,26 @@ class LocalStore:
             return sorted(os.listdir(self._folder))
         except (FileNotFoundError, NotADirectoryError):
             return []
+
+    def has(self, name: str) -> bool:
+        return (self._folder / name).is_file()
+
+    def stats(self) -> dict[str, Stat]:
+        found = {}
+        for name in self.names():
+            with contextlib.suppress(FileNotFoundError):
+                stat = (self._folder / name).stat()
+                found[name] = Stat(stat.st_size, stat.st_mtime)
+        return found
+
+    def fetch(self, wanted: Mapping[ReadableFile, Sequence[Range]]) -> None:
+        pass
+
+    def forget(self) -> None:
+        pass
+
+    def make(self, *, durable: bool) -> None:
+        disk.make_folder(self._folder, durable=durable)
 
     def open(self, name: str) -> "_ReadableFile":
         return _ReadableFile(self._folder / name)
@@ -45,6 +72,9 @@ class LocalStore:
     def _scratch(self, name: str, purpose: str) -> Path:
         return self._folder / f".{name}.ckptstructs-{purpose}"
 
+    def sole_writer(self, lock: str) -> contextlib.AbstractContextManager[None]:
+        return locks.sole_writer(self._folder / lock)
+
     @contextlib.contextmanager
     def changing(self, name: str) -> Iterator[None]:
         with locks.sole_writer(self._scratch(name, "lock")):
@@ -55,11 +85,17 @@ class LocalStore:
     def is_changing(self, name: str) -> bool:
         return any(self._scratch(name, p).exists() for p in ("lock", "staging"))
 
+    def is_abandoned(self, name: str) -> bool:
+        return True
+
+    def streams_for(self, sizes: Sequence[int]) -> int:
+        return threads.worth_starting(sizes)
+
     @contextlib.contextmanager
-    def draft(self, name: str, *, durable: bool) -> Iterator["_Draft"]:
+    def draft(self, name: str, *, durable: bool, size: int = 0) -> Iterator["_Draft"]:
         draft = _Draft(self._scratch(name, "staging"), durable)
         try:
-            draft.staging.mkdir()
+            draft.staging.mkdir(exist_ok=True)  # All processes of a save share it.
             yield draft
         finally:
             draft.discard()
@@ -72,22 +108,7 @@ class _ReadableFile:
         self.size = os.fstat(self._file.fileno()).st_size
 
     def read_into(self, buffers: Sequence[memoryview], offset: int) -> bool:
-        pending = [buffer for buffer in buffers if buffer]
-        while pending:
-            count = os.preadv(self._file.fileno(), pending[:_MOST_BUFFERS], offset)
-            if not count:
-                return False
-            if count == sum(map(len, pending)):
-                break
-            offset += count
-            filled = 0
-            while count and count >= len(pending[filled]):
-                count -= len(pending[filled])
-                filled += 1
-            del pending[:filled]
-            if count:
-                pending[0] = pending[0][count:]
-        return True
+        return disk.read_into(self._file.fileno(), buffers, offset)
 
     def is_current(self) -> bool:
         return locks.is_at(self._file.fileno(), self._path)
@@ -99,29 +120,47 @@ class _ReadableFile:
 class _Draft:
     def __init__(self, staging: Path, durable: bool) -> None:
         self.staging, self._folder, self._durable = staging, staging.parent, durable
-        self._files: dict[str, _WritableFile] = {}
+        self._files: list[_WritableFile] = []
+        self._names: list[str] = []
+        self._last: str | None = None
+        self._is_handed_over = False
 
     def create(self, name: str) -> "_WritableFile":
-        self._files[name] = _WritableFile(self.staging / name, self._durable)
-        return self._files[name]
+        self._files.append(_WritableFile(self.staging / name, self._durable))
+        self._names.append(name)
+        return self._files[-1]
 
-    def publish(self) -> None:
-        *others, last = self._files
-        for names in (others, [last]):
-            for name in names:
-                os.replace(self.staging / name, self._folder / name)
+    def hand_over(self) -> None:
+        self._is_handed_over = True
+
+    def adopt(self, names: Sequence[str]) -> None:
+        for name in names:
+            if not (self.staging / name).exists():
+                raise not_shared_error(name, self._folder)
+        self._names += names
+
+    def publish(self, name: str, content: bytes) -> None:
+        others, file = self._names.copy(), self.create(name)
+        file.append(memoryview(content))
+        file.finish()
+        self._last = name
+        for names in filter(None, (others, [name])):
+            for moved in names:
+                os.replace(self.staging / moved, self._folder / moved)
             if self._durable:
                 disk.flush_path(self._folder, self._folder)
 
     def discard(self) -> None:
         """Deletes the files, also those already moved, unless the last one was."""
+        if self._is_handed_over:
+            return
         with interrupts.held():
-            names = list(self._files)
-            is_unpublished = bool(names) and (self.staging / names[-1]).exists()
-            for name, file in self._files.items():
+            for file in self._files:
                 file.abandon()
-                if is_unpublished and not (self.staging / name).exists():
-                    (self._folder / name).unlink(missing_ok=True)
+            if self._last and (self.staging / self._last).exists():
+                for name in self._names:
+                    if not (self.staging / name).exists():
+                        (self._folder / name).unlink(missing_ok=True)
             shutil.rmtree(self.staging, ignore_errors=True)
 
 
@@ -159,8 +198,4 @@ class _WritableFile:
         try:
             yield
         except OSError as error:
-            raise WriteError(
-                error.errno,
-                f"Cannot write a checkpoint in {self._folder}: "
-                f"{error.strerror or error}. What was there before is unchanged.",
-            ) from error
+            raise write_error(error, self._folder) from error

@@ -1,12 +1,24 @@
 """What a format asks of the place where its files are kept."""
 
-from collections.abc import Sequence
+import contextlib
+import errno
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Protocol
+from typing import NamedTuple, Protocol
+
+from ckptstructs.errors import ReplacedError, WriteError
+
+# An offset and a size.
+Range = tuple[int, int]
+
+
+class Stat(NamedTuple):
+    size: int
+    modified: float  # In seconds since 1970.
 
 
 class ReadableFile(Protocol):
-    """One version of a file. It stays readable if the file is replaced or deleted."""
+    """One version of a file. If that is taken away, a read works or raises ReplacedError."""
 
     size: int
 
@@ -30,21 +42,48 @@ class WritableFile(Protocol):
 
 
 class Draft(Protocol):
-    """Files that nobody sees until they are published. Left unpublished, they go."""
+    """Files that nothing refers to yet. Unless they are published or handed over, they go."""
 
     def create(self, name: str) -> WritableFile: ...
 
-    def publish(self) -> None:
-        """Puts each file in place at once, and the last one only after all the others."""
+    def hand_over(self) -> None:
+        """Leaves its finished files to the draft of the process that will publish."""
+
+    def adopt(self, names: Sequence[str]) -> None:
+        """Takes on files that were handed over. Raises WriteError if one is not there."""
+
+    def publish(self, name: str, content: bytes) -> None:
+        """Puts its files in place, and then, all at once, one more with this content."""
 
 
 class Store(Protocol):
-    """One folder of files."""
+    """One folder of files.
+
+    Attributes:
+        is_remote: Whether each request is slow, and nothing can be locked or renamed.
+    """
+
+    is_remote: bool
 
     def names(self) -> list[str]: ...
 
+    def has(self, name: str) -> bool:
+        """Whether there is a file of that name."""
+
+    def stats(self) -> dict[str, Stat]:
+        """Those of all its files."""
+
     def open(self, name: str) -> ReadableFile:
         """Raises FileNotFoundError if there is no such file."""
+
+    def fetch(self, wanted: Mapping[ReadableFile, Sequence[Range]]) -> None:
+        """Brings these bytes near, so that reading them, however often, needs no request."""
+
+    def forget(self) -> None:
+        """Drops all that was fetched."""
+
+    def make(self, *, durable: bool) -> None:
+        """Makes the folder, before anything in it is changed."""
 
     def delete(self, name: str) -> None:
         """Deletes the file, if there is one."""
@@ -52,11 +91,53 @@ class Store(Protocol):
     def move(self, names: Sequence[str], folder: str) -> None:
         """Moves the files, in this order, to a subfolder, which it makes."""
 
+    def sole_writer(self, lock: str) -> AbstractContextManager[None]:
+        """Keeps out others who ask for this lock, if the store has locks."""
+
     def changing(self, name: str) -> AbstractContextManager[None]:
-        """Keeps out others who would change the files that go by `name`."""
+        """The same for the files that go by `name`. It clears a crashed draft of theirs."""
 
     def is_changing(self, name: str) -> bool:
-        """Whether a change is under way, or was when its process died."""
+        """Whether a change may be under way, or was when its process died."""
 
-    def draft(self, name: str, *, durable: bool) -> AbstractContextManager[Draft]:
-        """Starts new files. Call it inside `changing(name)`."""
+    def is_abandoned(self, name: str) -> bool:
+        """Inside `changing`: whether a file that nothing refers to is no live writer's."""
+
+    def streams_for(self, sizes: Sequence[int]) -> int:
+        """How many files to write tensors of these sizes to, at once."""
+
+    def draft(
+        self, name: str, *, durable: bool, size: int = 0
+    ) -> AbstractContextManager[Draft]:
+        """Starts files of about `size` in all, while some process is `changing(name)`."""
+
+
+MOST_STREAMS = 8
+
+
+def read_whole(store: Store, name: str) -> bytes:
+    """The content of one version of a small file."""
+    while True:
+        with (
+            contextlib.closing(store.open(name)) as file,
+            contextlib.suppress(ReplacedError),
+        ):
+            content = bytearray(file.size)
+            file.read_into([memoryview(content)], 0)
+            if not store.is_remote or file.is_current():
+                return bytes(content)
+
+
+def write_error(error: OSError, folder: object) -> WriteError:
+    return WriteError(
+        error.errno or errno.EIO,
+        f"Cannot write a checkpoint in {folder}: {error.strerror or error}. "
+        "What was there before is unchanged.",
+    )
+
+
+def not_shared_error(name: str, folder: object) -> WriteError:
+    reason = (
+        f"another process wrote {name}, but it is not there. All must share the folder"
+    )
+    return write_error(OSError(errno.ENOENT, reason), folder)

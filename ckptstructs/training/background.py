@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -26,26 +26,26 @@ class Buffers:
     """
 
     def __init__(self) -> None:
-        self._arrays: dict[str, Array] = {}
+        self._arrays: dict[Hashable, Array] = {}
 
     def copy(self, batches: Iterable[Sequence[Tensor]]) -> list[Tensor]:
         earlier, self._arrays, copies = self._arrays, {}, []
         for batch in batches:
-            for key, dtype, array in batch:
-                buffer = earlier.pop(key, None)
+            for key, dtype, array, part in batch:
+                buffer = earlier.pop((key, part), None)
                 if buffer is None or (buffer.shape, buffer.dtype) != (
                     array.shape,
                     array.dtype,
                 ):
                     buffer = np.empty(array.shape, array.dtype)
-                self._arrays[key] = buffer
-                copies.append(Tensor(key, dtype, buffer))
+                self._arrays[key, part] = buffer
+                copies.append(Tensor(key, dtype, buffer, part))
             threads.run_in_shares(self._fill, batch, [t.array.nbytes for t in batch])
         return copies
 
     def _fill(self, tensors: list[Tensor]) -> None:
-        for key, _, array in tensors:
-            np.copyto(self._arrays[key], array)
+        for key, _, array, part in tensors:
+            np.copyto(self._arrays[key, part], array)
 
 
 class Writer:
@@ -55,10 +55,12 @@ class Writer:
         self._folder, self._buffers = folder, Buffers()
         self._job: _Job | None = None
 
-    def start(self, captured: Capture, write: Callable[[], object]) -> None:
+    def copy(self, captured: Capture) -> None:
         self.wait()
-        locks.drop_abandoned()  # The other thread would wait for them.
         captured.batches = [self._buffers.copy(captured.batches)]
+
+    def start(self, write: Callable[[], object]) -> None:
+        locks.drop_abandoned()  # The other thread would wait for them.
         self._job = _IN_FLIGHT[self._folder] = _Job(write)
         self._job.start()
 

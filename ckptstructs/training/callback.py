@@ -6,12 +6,12 @@ from typing import Any, Literal
 
 from ckptstructs import errors
 from ckptstructs.errors import ArgumentError
-from ckptstructs.formats.bundle import location
 from ckptstructs.formats.run_folder import Folder
 from ckptstructs.frameworks.keras import callback_states, fitting
 from ckptstructs.frameworks.walk import check_root
 from ckptstructs.graph import lookup
 from ckptstructs.graph.lookup import Selector
+from ckptstructs.storage import places
 from ckptstructs.training.arguments import whole_number
 from ckptstructs.training.fit_progress import FitProgress, Schedule
 from ckptstructs.training.keeper import Keeper
@@ -43,11 +43,13 @@ class TrainingCheckpoint(fitting.Callback):
         mode: `"min"` or `"max"`: which values of `monitor` are the better ones.
         skip: What to leave out of every save and resume, as for `save_weights`.
         skip_frozen: Whether to leave out frozen weights, as for `save_weights`.
+        collective: Whether every process of the job makes the same calls, and they save
+            together. That is always so for a sharded root, and under `tf.distribute`.
     """
 
     def __init__(
         self,
-        directory: location.PathLike,
+        directory: places.PathLike,
         *,
         every_steps: int | None = None,
         every_epochs: int | None = 1,
@@ -61,9 +63,10 @@ class TrainingCheckpoint(fitting.Callback):
         mode: Literal["min", "max"] | None = None,
         skip: Selector | Iterable[Selector] = (),
         skip_frozen: bool = False,
+        collective: bool = False,
     ) -> None:
         super().__init__()
-        self._folder = Folder(location.local(directory).absolute())
+        self._folder = Folder(places.resolve(directory).absolute())
         self._retention = Retention.checked(keep, keep_best, keep_every, monitor, mode)
         if every_steps is not None:
             every_steps = whole_number("every_steps", every_steps, least=1)
@@ -79,7 +82,7 @@ class TrainingCheckpoint(fitting.Callback):
             check_root(state)
         self._schedule = Schedule(every_steps, every_epochs, every_seconds, background)
         self._state, self._skip_frozen = state, skip_frozen
-        self._skip = lookup.as_selectors(skip)
+        self._skip, self._collective = lookup.as_selectors(skip), collective
         self._fit: FitProgress | None = None
 
     def on_train_begin(self, logs: Any = None) -> None:
@@ -87,7 +90,7 @@ class TrainingCheckpoint(fitting.Callback):
             self._fit.release_signals()
         self._fit = None
         keeper = Keeper(self._folder, self._retention, _IF_NOT_NEW)
-        run = Run(self.model, keeper, self._skip, self._skip_frozen)
+        run = Run(self.model, keeper, self._skip, self._skip_frozen, self._collective)
         fit = FitProgress(run, self._schedule, self._state, self.params or {})
         self._warn_of_order(fit.callbacks)
         fit.begin()

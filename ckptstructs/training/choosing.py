@@ -4,8 +4,14 @@ import errno
 from collections.abc import Callable
 
 from ckptstructs import errors
-from ckptstructs.errors import CorruptCheckpointError
-from ckptstructs.formats.run_folder import Folder, Listing, has_index, record_in
+from ckptstructs.errors import CorruptCheckpointError, ReplacedError
+from ckptstructs.formats.run_folder import (
+    Folder,
+    Listing,
+    has_index,
+    record_in,
+    with_finiteness,
+)
 from ckptstructs.formats.run_records import Record, is_finite
 from ckptstructs.formats.weights_file import WeightsFile
 
@@ -31,12 +37,17 @@ def use_step(folder: Folder, step: int, use: Use) -> int:
     raise FileNotFoundError(errno.ENOENT, message, str(folder.path))
 
 
-def use_newest(folder: Folder, use: Use, passed_over: set[int]) -> int | None:
-    """The newest that is intact and, if any is, finite. The others join `passed_over`."""
+def use_newest(
+    folder: Folder, use: Use, passed_over: set[int], *, checks_first: bool
+) -> int | None:
+    """The newest that is intact and, if any is, finite. The others join `passed_over`.
+
+    With `checks_first`, a warning names a step only once all of it is known to be intact.
+    """
     while True:
         state, listing = folder.state(), folder.listing()
         try:
-            step = _Search(folder, listing, use).run(passed_over)
+            step = _Search(folder, listing, use, checks_first).run(passed_over)
         except _Gone as gone:
             if folder.listing() == listing and folder.state() == state:
                 raise gone.args[0] from None
@@ -47,7 +58,7 @@ def use_newest(folder: Folder, use: Use, passed_over: set[int]) -> int | None:
             break
     if foreign := folder.foreign_checkpoints():
         if folder.records():  # A trainer has just saved its first step.
-            return use_newest(folder, use, passed_over)
+            return use_newest(folder, use, passed_over, checks_first=checks_first)
         errors.warn(
             f"Starting over: {errors.shortened(foreign)} in {folder.path} did not come "
             "from this manager. To load one, use load_weights."
@@ -56,7 +67,10 @@ def use_newest(folder: Folder, use: Use, passed_over: set[int]) -> int | None:
 
 
 class _Search:
-    def __init__(self, folder: Folder, listing: Listing, use: Use) -> None:
+    def __init__(
+        self, folder: Folder, listing: Listing, use: Use, checks_first: bool
+    ) -> None:
+        self._checks_first = checks_first
         self._folder, self._listing, self._use = folder, listing, use
         self._damage: dict[int, str] = {}
         self._not_finite: list[int] = []
@@ -88,15 +102,17 @@ class _Search:
             with opened as file:
                 if not (record := record_in(file)):
                     return False
-                if must_be_finite and not is_finite(record):
+                if must_be_finite and not is_finite(with_finiteness(file, record)):
                     self._not_finite.append(step)
                     return False
                 if self._damage or self._not_finite:
                     # The warning may be made an error, so it comes before the load.
-                    file.check(list(file.tensors))
+                    file.check(list(file.tensors) if self._checks_first else [])
                     instead = " instead" if must_be_finite or self._damage else ""
                     errors.warn(f"Restoring step {step}{instead}. {self._reasons()}")
                 self._use(file, record)
+        except ReplacedError as error:
+            raise _Gone(error) from None
         except CorruptCheckpointError as error:
             self._damage[step] = str(error)
             return False

@@ -1,7 +1,6 @@
 """One `fit` under a `TrainingCheckpoint`: when it saves, and what."""
 
 import dataclasses
-import time
 import weakref
 from collections.abc import Callable
 from pathlib import Path
@@ -22,6 +21,7 @@ from ckptstructs.training.position import Position
 from ckptstructs.training.resuming import Moment, Resumption, with_moment
 from ckptstructs.training.run import Run
 from ckptstructs.training.signals import HeldSignals
+from ckptstructs.training.triggers import Triggers
 
 # The folder, the position and the moment at which each model's last `fit` here ended.
 _ENDED_AT: weakref.WeakKeyDictionary[Any, tuple[Path, Position, Moment]] = (
@@ -46,12 +46,11 @@ class FitProgress:
         self.loop = fit_loop.of_caller(self._model)
         self._resumption = Resumption(run, self.loop, state)
         self._position = Position()
-        self._signals: HeldSignals | None = None
+        self._triggers: Triggers | None = None
         self._unrecorded: set[str] = set()
         # Set until an unbuilt model is built.
         self._weights_at_start: int | None = None
         self._saved: Moment = {}
-        self._saved_at = time.monotonic()
         self._is_due = self._has_begun = False
         self._reset_for_epoch()
 
@@ -65,8 +64,6 @@ class FitProgress:
         return self.loop.callback_list.callbacks if self.loop.callback_list else []
 
     def begin(self) -> None:
-        if self._schedule.background:
-            self._run.refuse_several_workers("background=True")
         weights = (
             None
             if fitting.is_built(self._model)
@@ -79,9 +76,8 @@ class FitProgress:
             self._start_at_position()
         else:
             self._weights_at_start = weights
-        if not self._run.workers.are_several:
-            self._signals = HeldSignals(self.loop.frame_test())
-        self._saved_at = time.monotonic()
+        team, seconds = self._run.team(), self._schedule.every_seconds
+        self._triggers = Triggers(HeldSignals(self.loop.frame_test()), team, seconds)
 
     def _goes_on(self) -> bool:
         """Whether the model has come out of the `fit` that saved the newest step.
@@ -113,11 +109,20 @@ class FitProgress:
                 "To train on, raise epochs; to start over, use another folder."
             )
         else:
+            self._warn_if_batches_differ(where)
             self._resumption.wind_forward(self._pass_signal_on)
             fitting.start_at_epoch(self._model, epoch)
             return
         self._resumption.load_users_state()
         fitting.start_at_epoch(self._model, max(epoch, epochs or 0))
+
+    def _warn_if_batches_differ(self, where: str) -> None:
+        there, here = self._resumption.batches, self._params.get("steps")
+        if self._position.batch and there and here and there != here:
+            errors.warn(
+                f"{where} stopped after batch {self._position.batch} of {there}, but an "
+                f"epoch now has {here}. That epoch will not see each row once."
+            )
 
     def before_epoch(self, epoch: int) -> None:
         # Now, and not only at the end, which a failing `fit` never reports.
@@ -143,7 +148,7 @@ class FitProgress:
             self._is_due |= position.step // every > before // every
         if length and position.batch >= length:
             position.batch = length  # The end of the epoch is about to save.
-        elif self._must_save():
+        elif self._must_save(after_batch=True):
             self._save_in_epoch(self._moment())
 
     def before_validation(self) -> None:
@@ -154,10 +159,11 @@ class FitProgress:
         self._note_if_cut()
         # Validating resets the metrics, and may draw from the model's seeds.
         self._at_validation = self._moment(), running_values.keep_settings(self._model)
+        self._is_due |= self._must_save()
         self.during_validation()
 
     def during_validation(self) -> None:
-        if self._at_validation and self._signals and self._signals.received:
+        if self._at_validation and self._triggers and self._triggers.signal:
             self._save_as_before_validation()
 
     def after_validation(self) -> None:
@@ -220,21 +226,20 @@ class FitProgress:
         fitting.start_at_epoch(self._model, None)
         try:
             self._run.wait()
-            self._pass_signal_on()
+            if self._triggers:
+                self._triggers.deliver()
         finally:
             self.release_signals()
         moment = self._saved if self._position.batch else {}
         _ENDED_AT[self._model] = (self._run.folder.path, self._position, moment)
 
     def release_signals(self) -> None:
-        if self._signals:
-            self._signals.release()
+        if self._triggers:
+            self._triggers.release()
 
-    def _must_save(self) -> bool:
-        if seconds := self._schedule.every_seconds:
-            is_time = time.monotonic() - self._saved_at >= seconds
-            self._is_due |= bool(self._run.workers.agree(is_time, failed=False)[0])
-        return self._is_due or bool(self._signals and self._signals.received)
+    def _must_save(self, *, after_batch: bool = False) -> bool:
+        is_called = self._triggers and self._triggers.must_save(after_batch=after_batch)
+        return self._is_due or bool(is_called)
 
     def _count_last_execution(self) -> None:
         """Keras does not say how many batches it had, but an optimizer usually counts them."""
@@ -274,6 +279,7 @@ class FitProgress:
         )
         progress = {
             **self._position.as_progress(),
+            "batches": self._params.get("steps"),
             "build_config": resumption.build_config,
         }
         self._run.save(
@@ -284,12 +290,14 @@ class FitProgress:
             replace=True,
             wait=not self._schedule.background,
         )
-        self._saved, self._saved_at, self._is_due = moment, time.monotonic(), False
+        self._saved, self._is_due = moment, False
+        if self._triggers:
+            self._triggers.note_save()
 
     def _pass_signal_on(self) -> None:
-        if self._signals and self._signals.received:
+        if self._triggers and self._triggers.signal:
             self._run.wait()
-            self._signals.deliver()
+            self._triggers.deliver()
 
     def _refuse_if_not_resumable(self) -> None:
         """Runs after the first batch, which is what built the model."""

@@ -5,9 +5,11 @@ steps have been read that replace it. All else that is in the way is set aside.
 """
 
 import errno
+import itertools
 import json
 import time
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -15,9 +17,18 @@ from ckptstructs import errors, interrupts
 from ckptstructs.checkpoint.save import Capture
 from ckptstructs.errors import ArgumentError, CheckpointError, CorruptCheckpointError
 from ckptstructs.formats.bundle import commit
+from ckptstructs.formats.bundle.files import data_names
 from ckptstructs.formats.bundle.writer import Tensor
-from ckptstructs.formats.run_folder import Folder, Listing, has_index, record_in
-from ckptstructs.formats.run_records import RECORD_KEY, Record, is_finite
+from ckptstructs.formats.run_folder import (
+    Folder,
+    Listing,
+    has_index,
+    noted_records,
+    record_in,
+    with_finiteness,
+)
+from ckptstructs.formats.run_records import RECORD_KEY, Record, is_finite, is_of_a_peer
+from ckptstructs.teams import Talk
 from ckptstructs.training.retention import Retention
 
 # So many of the newest steps are looked at again before an older one is deleted.
@@ -39,23 +50,37 @@ class Keeper:
         self._records: dict[int, Record] = {}
         # The state file as this keeper left it. If it differs, so may the records.
         self._state: bytes | None = None
+        self._last_saved = -1
 
-    def in_the_way(self, step: int, listing: Listing, *, replace: bool) -> set[int]:
-        """The steps that saving `step` sets aside. Raises if a good one is not older."""
+    def in_the_way(
+        self, step: int, own: Record, listing: Listing, *, replace: bool
+    ) -> set[int] | None:
+        """The steps that saving `step` sets aside, or None if a peer has just saved it.
+
+        Raises if a good one is not older.
+        """
         found = set()
         for other in [s for s in listing if s >= step or s in self.passed_over][::-1]:
             try:
                 with self.folder.opened(other) as file:
                     record = record_in(file)
+                    record = record and with_finiteness(file, record)
             except CorruptCheckpointError:
                 found.add(other)
                 continue
             except FileNotFoundError:
-                if has_index(listing[other]):
+                if has_index(listing[other]) and not own.get("job"):
                     raise
                 continue
             if record is None:  # It is not a manager's, but has the name of this step.
                 found.update([other] * (other == step))
+            elif (
+                other >= step
+                and (replace or step > self._last_saved)
+                and is_of_a_peer(record, own)
+                and (other > step or record.get("progress") == own.get("progress"))
+            ):
+                return None
             elif replace and other == step and other not in self.passed_over:
                 continue
             elif self._gives_way(other, record, step, listing):
@@ -71,61 +96,84 @@ class Keeper:
         self, other: int, record: Record, step: int, listing: Listing
     ) -> bool:
         if not is_finite(record):
-            older = (self._read(s) for s in reversed(listing) if s < step)
+            older = (self._read(s, closely=True) for s in reversed(listing) if s < step)
             if other in self.passed_over or any(r and is_finite(r) for r in older):
                 return True
         return not self.folder.is_intact(other)
 
     def write(
-        self, step: int, captured: Capture, record: Record, *, replace: bool
+        self, step: int, captured: Capture, record: Record, talk: Talk, *, replace: bool
     ) -> None:
-        folder, faulty = self.folder, list[str]()
-        with folder.sole_writer():
-            listing = folder.listing()
-            aside = self.in_the_way(step, listing, replace=replace)
-            aside |= self._survey(listing, aside)
-            self._set_aside(aside, listing)
-            self.passed_over = set()
-            record = {**record, **self.retention.as_record()}
-            batches = _noting_record(captured, record, faulty)
-            prefix, names = folder.prefix(step), listing.get(step, [])
-            commit.write(
-                prefix,
-                batches,
-                captured.sizes,
-                captured.texts,
-                durable=True,
-                names=names,
-            )
-            try:
-                with folder.opened(step) as file:
-                    self._records[step] = record_in(file) or record
-            except (FileNotFoundError, CorruptCheckpointError):
-                message = f"Step {step} was deleted or changed as it was saved"
-                raise OSError(errno.EIO, message, str(folder.path)) from None
-            self._prune(step, listing)
+        """Every process writes its part. All else is the chief's work."""
+        faulty: list[str] = []
+        record = {**record, **self.retention.as_record()}
+        batches = _noting_record(captured, record, faulty, talk)
+        prefix, sizes, texts = self.folder.prefix(step), captured.sizes, captured.texts
+        write = partial(
+            commit.write, prefix, batches, sizes, texts, durable=True, talk=talk
+        )
+        if talk.is_chief:
+            with self.folder.sole_writer():
+                self._write(step, record, write, replace=replace)
+        else:
+            write()
+        talk.meet()
+        self._last_saved = step
         if faulty:
             errors.warn(
                 f"Step {step} is saved, but {errors.shortened(faulty)} hold NaN or "
                 "infinity. It replaces no finite step, and a resume prefers one of those."
             )
 
+    def _write(
+        self, step: int, record: Record, write: Callable[..., None], *, replace: bool
+    ) -> None:
+        folder, listing = self.folder, self.folder.listing()
+        aside = self.in_the_way(step, record, listing, replace=replace)
+        if aside is None:
+            return
+        aside |= self._survey(listing, aside)
+        self._set_aside(aside, listing)
+        self.passed_over = set()
+        write(names=listing.get(step, []))
+        try:
+            with folder.opened(step) as file:
+                self._records[step] = record_in(file) or record
+        except (FileNotFoundError, CorruptCheckpointError) as error:
+            if (
+                folder.store.is_remote
+                and record.get("job")
+                and isinstance(error, FileNotFoundError)
+            ):
+                return  # With no lock, a peer may have replaced it already.
+            message = f"Step {step} was deleted or changed as it was saved"
+            raise OSError(errno.EIO, message, str(folder.path)) from None
+        self._prune(step, listing)
+
     def rewind(self, step: int) -> None:
         with self.folder.sole_writer():
             listing = self.folder.listing()
             self._state = None
-            self.folder.write_state(step, listing)
+            self._last_saved, records = (
+                step,
+                noted_records(self.folder.state(), listing),
+            )
+            self.folder.write_state(step, listing, records)
             with interrupts.held():
                 for later in reversed([s for s in listing if s > step]):
                     self.folder.set_aside(later, listing.pop(later))
-                self.folder.write_state(step, listing)
+                self.folder.write_state(step, listing, records)
 
-    def _read(self, step: int) -> Record | None:
+    def _read(self, step: int, *, closely: bool = False) -> Record | None:
         """None unless it is a manager's step whose index and files' sizes are right."""
         try:
             with self.folder.opened(step) as file:
                 file.check_sizes(list(file.tensors))
-                return record_in(file)
+                record = record_in(file)
+                if not (record and closely) or "finite" in record:
+                    return record
+                known = self._records.get(step, {})
+                return known if "finite" in known else with_finiteness(file, record)
         except CorruptCheckpointError:
             self.passed_over.add(step)
         except (OSError, CheckpointError):
@@ -135,7 +183,9 @@ class Keeper:
     def _survey(self, listing: Listing, aside: Collection[int]) -> set[int]:
         """Reads the records that are new. Returns the steps that prove to be damaged."""
         state, self._state = self._state, None
-        known = self._records if state == self.folder.state() else {}
+        present = self.folder.state()
+        known = self._records if state == present else noted_records(present, listing)
+        is_remote, untidy = self.folder.store.is_remote, []
         self._records, damaged = {}, set()
         for step, names in list(listing.items()):
             if step in aside:
@@ -146,20 +196,29 @@ class Keeper:
                     self._records[step] = record
                 elif step in self.passed_over:
                     damaged.add(step)
-                if record and has_scratch:
-                    commit.tidy(self.folder.prefix(step))
-            elif has_scratch and not self.folder.is_listed(step):
-                # A save or a deletion crashed here.
-                commit.remove(self.folder.prefix(step), listing.pop(step))
+                prefix = self.folder.prefix(step)
+                if record and (has_scratch or len(data_names(names, prefix.name)) > 1):
+                    untidy.append((prefix, names))
+            elif (has_scratch or is_remote) and not self.folder.is_listed(step):
+                # A save or a deletion crashed here, or in a bucket is under way.
+                if all(map(self.folder.store.is_abandoned, names)):
+                    commit.remove(self.folder.prefix(step), listing.pop(step))
             else:
                 damaged.add(step)
+        for prefix, names in untidy[:1] if is_remote else untidy:
+            commit.tidy(prefix, names)
         return damaged
 
     def _set_aside(self, steps: Collection[int], listing: Listing) -> None:
         if steps and self._records:
-            self.folder.write_state(max(self._records), listing)
+            self.folder.write_state(
+                max(self._records), self._whole(listing), self._records
+            )
         for step in sorted(steps, reverse=True):
             self.folder.set_aside(step, listing.pop(step))
+
+    def _whole(self, listing: Listing) -> list[int]:
+        return [step for step, names in listing.items() if has_index(names)]
 
     def _prune(self, step: int, listing: Listing) -> None:
         records, retention = self._records, self.retention
@@ -168,11 +227,17 @@ class Keeper:
             newest = [s for s in records if is_finite(records[s])][-_LOOKED_AT_AGAIN:]
             unsure = {*doomed, *newest, *retention.best(records)} - looked_at
             looked_at |= unsure
-            if not (failed := [other for other in unsure if not self._read(other)]):
+            if not unsure:
                 break
-            for other in failed:
-                del records[other]
-        state = self.folder.write_state(step, sorted({*listing, step} - doomed))
+            for other in unsure:
+                if record := self._read(other, closely=True):
+                    records[other] = record
+                else:
+                    del records[other]
+        staying = sorted({*self._whole(listing), step} - doomed)
+        state = self.folder.write_state(
+            step, staying, {s: records[s] for s in staying if s in records}
+        )
         for other in sorted(doomed):
             commit.remove(self.folder.prefix(other), listing[other])
             del records[other]
@@ -180,19 +245,22 @@ class Keeper:
 
 
 def _noting_record(
-    captured: Capture, record: Record, faulty: list[str]
+    captured: Capture, record: Record, faulty: list[str], talk: Talk
 ) -> Iterator[Sequence[Tensor]]:
     """The batches. After them comes the record, once it is known what is not finite."""
     for batch in captured.batches:
         faulty += _not_finite(batch, captured.trained)
         yield batch
         del batch
+    faulty[:] = talk.meet(
+        faulty, lambda found: list(dict.fromkeys(itertools.chain(*found)))
+    )
     record.update(finite=not faulty, time=time.time())
     captured.texts[RECORD_KEY] = json.dumps(record).encode()
 
 
 def _not_finite(tensors: Iterable[Tensor], paths: dict[str, str]) -> Iterator[str]:
-    for key, dtype, array in tensors:
+    for key, dtype, array, _ in tensors:
         if key in paths and dtype.is_number:
             flat, starts = array.reshape(-1), range(0, array.size, _VALUES_AT_ONCE)
             if not all(

@@ -6,13 +6,14 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 from ckptstructs.checkpoint.load import load_from
-from ckptstructs.formats.bundle import location
 from ckptstructs.formats.run_folder import Folder
 from ckptstructs.formats.run_records import Record, latest_ranking
 from ckptstructs.formats.weights_file import WeightsFile
 from ckptstructs.graph import lookup
 from ckptstructs.graph.lookup import Selector
 from ckptstructs.matching.match import Rename
+from ckptstructs.storage import places
+from ckptstructs.teams import Talk
 from ckptstructs.training.arguments import require_monitor, single_numbers, whole_number
 from ckptstructs.training.keeper import Keeper
 from ckptstructs.training.retention import Retention
@@ -28,13 +29,11 @@ class CheckpointManager:
     """Saves numbered steps of a training run in one folder, and restores the newest.
 
     All its state is on disk, so a new process carries on where the last one ended. As a
-    context manager, it waits for a background save on the way out. Under
-    `MultiWorkerMirroredStrategy`, every worker makes the same calls, on a folder that
-    they share.
+    context manager, it waits for a background save on the way out.
 
     Args:
         root: What to save, as for `save_weights`.
-        directory: The folder. It is made at the first save.
+        directory: The folder, or an fsspec URL. It is made at the first save.
         keep: How many of the newest steps to keep, or None for all.
         keep_best: How many of the best steps by `monitor` to keep as well.
         keep_every: If given, the steps that are divisible by it are kept as well.
@@ -42,12 +41,14 @@ class CheckpointManager:
         mode: `"min"` or `"max"`: which values of `monitor` are the better ones.
         skip: What to leave out of every save and restore, as for `save_weights`.
         skip_frozen: Whether to leave out frozen weights, as for `save_weights`.
+        collective: Whether every process of the job makes the same calls, and they save
+            together. That is always so for a sharded root, and under `tf.distribute`.
     """
 
     def __init__(
         self,
         root: Any,
-        directory: location.PathLike,
+        directory: places.PathLike,
         *,
         keep: int | None = 3,
         keep_best: int = 1,
@@ -56,10 +57,13 @@ class CheckpointManager:
         mode: Literal["min", "max"] | None = None,
         skip: Selector | Iterable[Selector] = (),
         skip_frozen: bool = False,
+        collective: bool = False,
     ) -> None:
-        folder = Folder(location.local(directory).absolute())
+        folder = Folder(places.resolve(directory).absolute())
         retention = Retention.checked(keep, keep_best, keep_every, monitor, mode)
-        self._run = Run(root, Keeper(folder, retention, _IF_NOT_NEW), skip, skip_frozen)
+        self._run = Run(
+            root, Keeper(folder, retention, _IF_NOT_NEW), skip, skip_frozen, collective
+        )
         self._ranking = retention.ranking
         self._unrecorded: set[str] = set()
 
@@ -138,7 +142,7 @@ class CheckpointManager:
         step = None if step is None else whole_number("step", step, least=0)
         skipped = [*self._run.skip, *lookup.as_selectors(skip)]
 
-        def load(file: WeightsFile, record: Record) -> None:
+        def load(file: WeightsFile, record: Record, talk: Talk) -> None:
             load_from(
                 file,
                 self._run.root,
@@ -147,6 +151,7 @@ class CheckpointManager:
                 allow_missing=allow_missing,
                 allow_unused=allow_unused,
                 unavailable=["subtree"],
+                talk=talk,
             )
 
         return self._run.restore(step, load)

@@ -10,11 +10,12 @@ from ckptstructs.checkpoint.load import load_from
 from ckptstructs.errors import CheckpointError, MismatchError
 from ckptstructs.formats.run_records import Record
 from ckptstructs.formats.weights_file import WeightsFile
-from ckptstructs.frameworks import generators
+from ckptstructs.frameworks import generators, workers
 from ckptstructs.frameworks.keras import callback_states, fitting, running_values
 from ckptstructs.frameworks.keras.fit_loop import Loop
 from ckptstructs.frameworks.python.states import Nested
 from ckptstructs.frameworks.walk import BESIDE, USERS_STATE, Beside
+from ckptstructs.teams import Talk
 from ckptstructs.training.position import Position
 from ckptstructs.training.run import Run
 
@@ -54,14 +55,17 @@ class Resumption:
     moment: Moment = dataclasses.field(default_factory=dict)
     position: Position = dataclasses.field(default_factory=Position)
     build_config: Any = None
+    batches: int | None = None  # How many an epoch had.
     # False if the model has just come out of the `fit` that saved the step.
     is_loaded: bool = False
+    # False if the step has only the generators of another process.
+    is_own: bool = True
 
     def load_newest(self, *, is_built: bool) -> bool:
         """Returns whether there was a step."""
         records = []
 
-        def load(file: WeightsFile, record: Record) -> None:
+        def load(file: WeightsFile, record: Record, talk: Talk) -> None:
             if "progress" not in record:
                 raise CheckpointError(
                     f"{self.run.folder.path} was written by a CheckpointManager, and does "
@@ -71,14 +75,27 @@ class Resumption:
             self.build_config = record["progress"]["build_config"]
             if not is_built and self.build_config is not None:
                 fitting.rebuild(self.run.root, self.build_config)
-            self._load(file, record, skip=[f"{BESIDE}/{USERS_STATE}"])
+            self._load(file, record, talk, skip=[f"{BESIDE}/{USERS_STATE}"])
 
         step = self.run.restore(None, load)
         if step is not None:
             self.position, self.is_loaded = Position.of_step(step, records[-1]), True
+            self.batches = records[-1]["progress"].get("batches")
+            self._note_whose(records[-1])
         return step is not None
 
-    def _load(self, file: WeightsFile, record: Record, skip: list[str]) -> None:
+    def _note_whose(self, record: Record) -> None:
+        job, (_, rank, size) = workers.job(), record.get("job") or (None, 0, 1)
+        self.is_own = not job or (size == job.size and rank in (None, job.rank))
+        if job and rank not in (None, job.rank) and self.state is not None:
+            errors.warn(
+                f"This step was saved by process {rank} alone, so process {job.rank} gets "
+                "that one's state. For each to get its own, pass collective=True."
+            )
+
+    def _load(
+        self, file: WeightsFile, record: Record, talk: Talk, skip: list[str]
+    ) -> None:
         self.moment.update(dict.fromkeys(_PARTS))
         try:
             load_from(
@@ -86,6 +103,7 @@ class Resumption:
                 with_moment(self.run.root, self.moment, self.state),
                 skip=[*self.run.skip, *(() if self.state is None else skip)],
                 unavailable=_NOT_OF_THE_CALLBACK,
+                talk=talk,
             )
         except MismatchError as error:
             advice = (
@@ -152,6 +170,6 @@ class Resumption:
             self._set_generators("random")
 
     def _set_generators(self, name: str) -> None:
-        # A file has only the chief's, and workers must not all draw the same numbers.
-        if self.moment.get(name) and not self.run.workers.are_several:
+        # Processes must not all draw the same numbers.
+        if self.moment.get(name) and self.is_own:
             generators.set_global_states(self.moment[name])

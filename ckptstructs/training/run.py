@@ -1,23 +1,27 @@
 """Saving and restoring the steps of a run, in one process or in several."""
 
+import contextlib
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
+from ckptstructs import errors
 from ckptstructs.checkpoint.save import capture
-from ckptstructs.errors import ArgumentError, CheckpointError
+from ckptstructs.errors import ArgumentError, CorruptCheckpointError, ReplacedError
+from ckptstructs.formats.opening import retried
+from ckptstructs.formats.run_folder import record_in, step_of
 from ckptstructs.formats.run_records import Record
 from ckptstructs.formats.weights_file import WeightsFile
-from ckptstructs.frameworks.kinds import Kind
-from ckptstructs.frameworks.walk import Walk
-from ckptstructs.frameworks.workers import Workers, sharing
+from ckptstructs.frameworks import workers
 from ckptstructs.graph import lookup
 from ckptstructs.graph.lookup import Selector
+from ckptstructs.teams import ALONE, Talk, Team
 from ckptstructs.training import choosing
 from ckptstructs.training.background import Writer
 from ckptstructs.training.keeper import Keeper
 
-_NO_STEP = -1
+# Loads an open step, as one process of a talk.
+Load = Callable[[WeightsFile, Record, Talk], object]
 
 
 class Run:
@@ -29,21 +33,21 @@ class Run:
         keeper: Keeper,
         skip: Selector | Iterable[Selector],
         skip_frozen: bool,
+        collective: bool,
     ) -> None:
         self.root, self.keeper, self.folder = root, keeper, keeper.folder
         self.skip, self._skip_frozen = lookup.as_selectors(skip), skip_frozen
         self._writer = Writer(self.folder.path)
         self.wait = self._writer.wait
-        self._workers: Workers | None = None
+        self._collective = collective
 
-    @property
-    def workers(self) -> Workers:
-        if self._workers:
-            return self._workers
-        shared = Walk(self.root).objects_of(Kind.VARIABLE)
-        workers = sharing(shared)
-        self._workers = workers if shared else None  # An unbuilt model does not tell.
-        return workers
+    def team(self) -> Team | None:
+        """The job, if calls are collective. An unbuilt model may not tell yet."""
+        team = workers.together(
+            self.root, collective=self._collective, by_strategy=True
+        )
+        self._collective |= team is not None
+        return team
 
     def records(self) -> dict[int, Record]:
         """The steps that are not known to be damaged, oldest first."""
@@ -65,68 +69,82 @@ class Run:
     ) -> None:
         """`root` is what to save, if that is more than the run's own."""
         self.wait()
-        if not wait:
-            self.refuse_several_workers("wait=False")
-            self.keeper.in_the_way(step, self.folder.listing(), replace=replace)
-        # Every worker reads the variables, since that can be a collective.
-        captured = capture(
-            self.root if root is None else root,
-            self.skip,
-            skip_frozen=self._skip_frozen,
-            list_trained=True,
-        )
-        write = partial(self.keeper.write, step, captured, record, replace=replace)
-        if wait:
-            self._on_chief(write)
-        else:
-            self._writer.start(captured, write)
-
-    def refuse_several_workers(self, option: str) -> None:
-        if self.workers.are_several:
-            raise ArgumentError(
-                f"{option} cannot be used with several workers, which must agree that a "
-                "save has ended before they train on."
+        team, keeper = self.team(), self.keeper
+        if job := workers.job():
+            record = {**record, "job": [job.job, None if team else job.rank, job.size]}
+        with workers.talk_of(team) as talk:
+            if team:
+                talk.meet(step, _require_one_step)
+            if talk.is_chief and not wait:
+                keeper.in_the_way(step, record, self.folder.listing(), replace=replace)
+            captured = capture(
+                self.root if root is None else root,
+                self.skip,
+                place=self.folder.path,
+                skip_frozen=self._skip_frozen,
+                list_trained=True,
+                talk=talk,
             )
+            if not wait:
+                self._writer.copy(captured)
 
-    def restore(self, step: int | None, load: choosing.Use) -> int | None:
+        def write() -> None:
+            with talk:
+                keeper.write(step, captured, record, talk, replace=replace)
+
+        if wait:
+            write()
+        else:
+            self._writer.start(write)
+
+    def restore(self, step: int | None, load: Load) -> int | None:
         self.wait()
         self._writer.wait_for_others()
+        if not (team := self.team()):
+            return self._choose(step, lambda file, record: load(file, record, ALONE))
 
-        def choose(use: choosing.Use) -> int | None:
-            if step is not None:
-                return choosing.use_step(self.folder, step, use)
-            return choosing.use_newest(self.folder, use, self.keeper.passed_over)
+        # The chief chooses, and each step that it tries has a talk of its own.
+        def lead(file: WeightsFile, record: Record) -> None:
+            choice.tell([False, step_of(file.name)])
+            with team.talk() as talk:
+                load(file, record, talk)
 
-        if not self.workers.are_several:
-            return choose(load)
-        # Loading may build an optimizer, which is a collective. So no worker starts
-        # until all have seen the step that the chief chose.
-        chosen = self._on_chief(partial(choose, _verify))
-        for use in () if chosen is None else (_verify, load):
-            self._together(partial(choosing.use_step, self.folder, chosen or 0, use))
-        return chosen
+        with team.talk() as choice:
+            if choice.is_chief:
+                chosen = self._choose(step, lead, is_alone=False)
+                choice.tell([True, chosen])
+                return chosen
+            while True:
+                is_final, chosen = choice.tell(None)
+                if is_final or chosen is None:
+                    return cast(int | None, chosen)
+                with (
+                    contextlib.suppress(CorruptCheckpointError, ReplacedError),
+                    team.talk() as talk,
+                    self.folder.opened(chosen) as file,
+                ):
+                    load(file, record_in(file) or {}, talk)
+
+    def _choose(
+        self, step: int | None, use: choosing.Use, *, is_alone: bool = True
+    ) -> int | None:
+        passed_over = self.keeper.passed_over
+        if step is None:
+            return choosing.use_newest(
+                self.folder, use, passed_over, checks_first=is_alone
+            )
+        try:
+            return retried(partial(choosing.use_step, self.folder, step, use))
+        except CorruptCheckpointError:
+            passed_over.add(step)
+            raise
 
     def set_aside_after(self, step: int) -> None:
-        self._on_chief(partial(self.keeper.rewind, step))
-
-    def _on_chief(self, work: Callable[[], int | None]) -> int | None:
-        return self._together(work if self.workers.is_chief else lambda: None)
-
-    def _together(self, work: Callable[[], int | None]) -> int | None:
-        """Returns the chief's step once all are done. If one raises, all do."""
-        workers = self.workers
-        try:
-            step = work()
-        except Exception:
-            workers.agree(0, failed=True)
-            raise
-        step, failed = workers.agree(_NO_STEP if step is None else step, failed=False)
-        if failed:
-            raise CheckpointError(
-                f"Another worker failed on {self.folder.path}, and its log says why."
-            )
-        return None if step == _NO_STEP else step
+        with workers.talk_of(self.team()) as talk:
+            talk.meet(decide=lambda _: self.keeper.rewind(step))
 
 
-def _verify(file: WeightsFile, record: Record) -> None:
-    file.check(list(file.tensors))
+def _require_one_step(steps: list[int]) -> None:
+    if len(set(steps)) > 1:
+        listed = errors.shortened(list(map(str, steps)))
+        raise ArgumentError(f"The processes must save the same step, not {listed}.")

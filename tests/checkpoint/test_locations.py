@@ -115,10 +115,10 @@ def test_no_such_path(name, tmp_path):
 
 @pytest.mark.parametrize("call", [save_weights, load_weights])
 @pytest.mark.parametrize("kind", [str, pathlib.Path])
-def test_a_url_is_refused(call, kind, tmp_path, monkeypatch):
+def test_a_url_that_leads_nowhere_is_refused(call, kind, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
-    with pytest.raises(CheckpointError, match="remote URL"):
+    with pytest.raises(CheckpointError, match="URL"):
         call(numbered(1), kind("no-such-scheme://bucket/w"))
     assert not os.listdir()
 

@@ -154,7 +154,7 @@ def test_a_container_has_all_the_tracking_state_of_a_trackable():
 def test_jax_puts_arrays_alike_by_its_private_way_and_its_public_one(
     is_private, monkeypatch, path
 ):
-    from ckptstructs.frameworks import jax
+    from ckptstructs.frameworks.jax import arrays as jax
 
     assert jax._put_directly
     if not is_private:

@@ -95,14 +95,15 @@ def worker(folder):
                 print("hanging", flush=True)
                 time.sleep(300)
             distributed_step()
-            manager.save(number)
+            manager.save(number, wait=number % 2)
+            manager.wait()
             assert manager.steps[-1] == number
         return manager
 
     if os.path.exists(f"{folder}/resumed"):
         manager = run("resumed", seed=1)
         for wrong_call in (
-            lambda: manager.save(7, wait=False),
+            lambda: manager.save(7 + index),
             lambda: manager.save(6),
         ):
             try:

@@ -14,8 +14,7 @@ import pytest
 
 import ckptstructs
 from ckptstructs import CheckpointManager, load_weights
-from ckptstructs.formats.bundle import location
-from ckptstructs.storage import disk
+from ckptstructs.storage import disk, places
 from ckptstructs.storage.local import LocalStore
 from tests.support import built, dense
 
@@ -39,7 +38,7 @@ class Faults:
     def __init__(self, monkeypatch):
         self.left, self.failure, self.operations = -1, None, []
         monkeypatch.setattr(
-            location, "store_of", lambda p: self.wrap(LocalStore(p.parent))
+            places, "store_of", lambda p: self.wrap(LocalStore(p.parent))
         )
 
     def wrap(self, thing):
@@ -61,7 +60,7 @@ class Faults:
             def __exit__(self, *raised):
                 return thing.__exit__(*raised)
 
-        return thing if isinstance(thing, list | bool | None) else Wrapped()
+        return thing if isinstance(thing, list | int | None) else Wrapped()
 
     def call(self, operation, *arguments, **options):
         self.operations.append(operation.__name__)

@@ -14,6 +14,9 @@ from ckptstructs import (
     load_weights,
     save_weights,
 )
+from ckptstructs.checkpoint.save import capture
+from ckptstructs.formats.bundle import commit
+from ckptstructs.formats.run_records import RECORD_KEY
 from tests.optional import tf
 from tests.support import Net, Variable, built, dense, run_python
 
@@ -344,3 +347,33 @@ def test_leaving_the_block_raises_a_failed_background_save(tmp_path):
 
     with pytest.raises(FileExistsError), counter.manager:
         counter.save(1, wait=False)
+
+
+def test_a_best_step_that_proved_damaged_displaces_no_other(tmp_path):
+    root = {"weight": np.ones(64)}
+    manager = CheckpointManager(root, tmp_path, keep=1, monitor="loss", mode="min")
+    manager.save(1, {"loss": 1}), manager.save(2, {"loss": 2})
+    [data] = tmp_path.glob("ckptstructs-1.data*")
+    data.write_bytes(b"\xff" + data.read_bytes()[1:])
+    with pytest.raises(CorruptCheckpointError):
+        manager.restore(1)
+    manager.save(3, {"loss": 5})
+
+    assert (manager.steps, manager.best_step) == ([2, 3], 2)
+    assert (tmp_path / "set-aside" / "1" / data.name).exists()
+
+
+def test_a_step_with_nan_from_version_1_is_not_finite(tmp_path):
+    layer = built(dense())
+    for step, value in enumerate([1.0, np.nan, np.nan], 1):
+        layer.bias.assign(np.full(3, value, "float32"))
+        found = capture(layer, place=tmp_path)
+        texts = {**found.texts, RECORD_KEY: b'{"metrics": {}}'}
+        prefix = tmp_path / f"ckptstructs-{step}"
+        commit.write(prefix, found.batches, found.sizes, texts, durable=False)
+    manager = CheckpointManager(layer, tmp_path, keep=2)
+    with pytest.warns(CheckpointWarning, match="Step 4 is saved"):
+        manager.save(4)
+
+    with pytest.warns(CheckpointWarning, match="Restoring step 1 instead"):
+        assert manager.restore() == 1

@@ -12,7 +12,12 @@ import time
 import numpy as np
 import pytest
 
-from ckptstructs import CheckpointManager, TrainingCheckpoint, load_weights
+from ckptstructs import (
+    CheckpointManager,
+    CheckpointWarning,
+    TrainingCheckpoint,
+    load_weights,
+)
 from tests.support import KERAS_3, assert_same, values
 from tests.training import scripts
 
@@ -76,16 +81,19 @@ def test_two_workers_lose_one_and_resume(start, tmp_path):
     outputs = [
         worker.communicate(timeout=300)[0].splitlines() for worker in start_workers()
     ]
-    for output, reason in zip(
-        outputs, ("already holds step 6", "Another worker"), strict=True
-    ):
+    for output in outputs:
         assert output[0] == "resumed 3"
-        assert "wait=False cannot be used" in output[1]
-        assert reason in output[2]
+        assert "must save the same step, not 7, 8" in output[1]
+        assert "already holds step 6" in output[2]
 
     whole, resumed = scripts.worker_root(2), scripts.worker_root(3)
-    load_weights(whole, tmp_path / "whole")
-    load_weights(resumed, tmp_path / "resumed")
+    # Keras 3 keeps batch statistics for each replica.
+    told = pytest.warns(CheckpointWarning, match="by 2 processes")
+    with told if KERAS_3 else contextlib.nullcontext():
+        (
+            load_weights(whole, tmp_path / "whole"),
+            load_weights(resumed, tmp_path / "resumed"),
+        )
     # A metric's partial sums are shared out anew on a restore, which rounds differently.
     for seen in (whole.pop("seen"), resumed.pop("seen")):
         expected = [6 * scripts.X.sum(), 6 * scripts.X.size]

@@ -26,8 +26,8 @@ X, Y = np.random.default_rng(1).normal(size=(2, 10, 3)).astype("float32")
 
 
 class Batches(keras.utils.Sequence):
-    def __init__(self):
-        super().__init__()
+    def __init__(self, **options):
+        super().__init__(**options)
         self.order, self.rng = np.arange(10), np.random.default_rng(0)
 
     def __len__(self):
@@ -39,6 +39,11 @@ class Batches(keras.utils.Sequence):
 
     def on_epoch_end(self):
         self.rng.shuffle(self.order)
+
+
+class InOrder(Batches):
+    def on_epoch_end(self):
+        pass
 
 
 def rows(passes=1):
@@ -70,6 +75,11 @@ DATA = {
     "repeat": lambda: {"x": rows(passes=None).batch(3), "steps_per_epoch": 5},
     "unknown length": lambda: {"x": rows().filter(lambda *_: True).batch(2)},
     "generator": lambda: {"x": endless(), "steps_per_epoch": 5},
+    **(
+        {"workers": lambda: {"x": InOrder(workers=2), "shuffle": False}}
+        if SHUFFLES
+        else {}
+    ),
     **({"DataLoader": lambda: {"x": loader()}} if BACKEND == "torch" else {}),
 }
 
@@ -117,7 +127,11 @@ def control_c(model):
 def new_model(**options):
     """Subclassed and unbuilt, with dropout that draws from the backend's own generator."""
     keras.utils.set_random_seed(0)
-    dropout = [keras.layers.Dropout(0.3)] if KERAS_3 else []
+    dropout = (
+        [keras.layers.Dropout(0.3), keras.layers.Dropout(0.1, seed=1)]
+        if KERAS_3
+        else []
+    )
     model = Net([dense(), *dropout, dense()])
     optimizer = keras.optimizers.Adam(0.05)
     model.compile(optimizer, "mse", metrics=["mae"], jit_compile=False, **options)
@@ -243,6 +257,13 @@ def test_a_second_fit_goes_on_from_a_stop_in_mid_epoch(tmp_path):
 
     assert_alike(whole, model)
     assert watch.logs == {epoch: oracle.logs[epoch] for epoch in (1, 2)}
+
+
+def test_a_mid_epoch_resume_with_another_batch_size_warns(tmp_path):
+    fit([TrainingCheckpoint(tmp_path), Watch((0, 1), stop)])
+
+    with pytest.warns(CheckpointWarning, match="batch 2 of 5, but an epoch now has 4"):
+        new_model().fit(X, Y, 3, verbose=0, callbacks=[TrainingCheckpoint(tmp_path)])
 
 
 def test_a_callback_that_comes_too_late_gives_a_warning(tmp_path):

@@ -3,102 +3,148 @@
 A data file's name includes the number of shards. So the new version gets another number
 than the old one, its data files are published beside the old ones, and publishing its
 index in place of the old index is the commit.
+
+Where no lock keeps other writers out, or several processes write, that number is drawn at
+random. Each process then writes a few shards of its own, and the chief the one index.
 """
 
 import contextlib
 import itertools
+import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from pathlib import Path
 
-from ckptstructs import threads
-from ckptstructs.errors import CheckpointError
-from ckptstructs.formats.bundle import files, index, location, writer
+from ckptstructs import errors, threads
+from ckptstructs.errors import CheckpointError, ReplacedError
+from ckptstructs.formats.bundle import files, index, writer
 from ckptstructs.formats.bundle.wire import Malformed
 from ckptstructs.formats.bundle.writer import ShardWriter, Tensor
-from ckptstructs.storage import disk
-from ckptstructs.storage.store import Store
+from ckptstructs.storage import places
+from ckptstructs.storage.places import Place
+from ckptstructs.storage.store import MOST_STREAMS, Draft, Store
+from ckptstructs.teams import ALONE, Talk
 
-_DELETING_THREADS = 8
+# Far more shards than any job writes, and few enough for TensorFlow's 32 bits.
+_RANDOM_COUNTS = range(10**8, 10**9)
+_UNKNOWN = -1
+# The names of a checkpoint's data files, by the number of shards in them.
+_Data = dict[int, list[str]]
 
 
 def write(
-    prefix: Path,
+    prefix: Place,
     batches: Iterable[Sequence[Tensor]],
     sizes: Sequence[int],
     texts: Mapping[str, bytes],
     *,
     durable: bool,
     names: Sequence[str] | None = None,
+    talk: Talk = ALONE,
 ) -> None:
     """Saves tensors of about these `sizes`, and the small `texts` that describe them.
 
     A batch is let go before the next one is asked for, and `texts` is read after the
-    last. A caller that keeps other writers out can give the `names` of the present files.
+    last. A caller that has just listed the folder can give the `names` of its files.
+    Only the chief knows on return that the commit is done.
     """
-    disk.make_folder(prefix.parent, durable=durable)
-    store, name = location.store_of(prefix), prefix.name
+    store, name = places.store_of(prefix), prefix.name
+    busy = store.streams_for(sizes)
+    if not talk.is_chief:
+        count = talk.tell(None)
+        with store.draft(name, durable=durable, size=sum(sizes)) as draft:
+            numbers = range(talk.rank * MOST_STREAMS, count)[:busy]
+            written = _fill(draft, name, count, numbers, busy, batches, {})
+            draft.hand_over()
+        talk.meet(written)
+        return
+    store.make(durable=durable)
     with store.changing(name):
         data = files.data_names(store.names() if names is None else names, name)
-        taken = _clear_stale_data(store, name, data)
-        busy = threads.worth_starting(sizes)
-        count = next(n for n in itertools.count(busy) if n not in taken)
-        with store.draft(name, durable=durable) as draft:
-            shards = [
-                ShardWriter(shard, draft.create(files.data_name(name, shard, count)))
-                for shard in range(count)
-            ]
-            for batch in batches:
-                writer.write_together(shards[:busy], batch)
-                del batch
-            shards[-1].write([writer.text(*named) for named in texts.items()])
-            threads.run(shard.finish for shard in shards)
-            written = (tensor for shard in shards for tensor in shard.written)
-            index_file = draft.create(files.index_name(name))
-            index_file.append(memoryview(index.encode(count, written)))
-            index_file.finish()
-            draft.publish()
-        _remove_data(store, data, keep=count)
+        replaced = _clear_stale_data(store, name, data)
+        is_random = store.is_remote or talk.size > 1
+        counts = iter(_drawn, None) if is_random else itertools.count(busy)
+        count = talk.tell(next(n for n in counts if n not in data and n != replaced))
+        with store.draft(name, durable=durable, size=sum(sizes)) as draft:
+            numbers = range(busy if is_random else count)
+            written = _fill(draft, name, count, numbers, busy, batches, texts)
+            everyones: list[tuple[list[str], index.Rows]] = []
+            talk.meet(written, everyones.extend)
+            draft.adopt([file for made, _ in everyones[1:] for file in made])
+            encoded = index.encode(count, (rows for _, rows in everyones))
+            draft.publish(files.index_name(name), encoded)
+        try:
+            _delete(store, data.pop(replaced, []) if replaced else [])
+            if replaced == _UNKNOWN:
+                _delete_abandoned(store, data)
+        except OSError as error:
+            errors.warn(f"{prefix} is saved, but its old data is still there: {error}")
 
 
-def remove(prefix: Path, names: Sequence[str]) -> None:
+def _drawn() -> int:
+    return secrets.choice(_RANDOM_COUNTS)
+
+
+def _fill(
+    draft: Draft,
+    name: str,
+    count: int,
+    numbers: range,
+    busy: int,
+    batches: Iterable[Sequence[Tensor]],
+    texts: Mapping[str, bytes],
+) -> tuple[list[str], index.Rows]:
+    """Writes the shards with these `numbers`. Returns their names, and what they hold."""
+    made = {shard: files.data_name(name, shard, count) for shard in numbers}
+    shards = [ShardWriter(shard, draft.create(file)) for shard, file in made.items()]
+    for batch in batches:
+        writer.write_together(shards[:busy], batch)
+        del batch
+    shards[-1].write([writer.text(*named) for named in texts.items()])
+    threads.run(shard.finish for shard in shards)
+    written = (tensor for shard in shards for tensor in shard.written)
+    return list(made.values()), index.rows(written)
+
+
+def remove(prefix: Place, names: Sequence[str]) -> None:
     """Deletes a checkpoint with these files, index first, and what a crashed save left."""
-    store, name = location.store_of(prefix), prefix.name
+    store, name = places.store_of(prefix), prefix.name
     with store.changing(name):
         store.delete(files.index_name(name))
-        _remove_data(store, files.data_names(names, name), keep=None)
+        _delete(store, [*itertools.chain(*files.data_names(names, name).values())])
 
 
-def tidy(prefix: Path) -> None:
-    """Clears what a crashed save left beside a checkpoint, if it left anything."""
-    store, name = location.store_of(prefix), prefix.name
-    if store.is_changing(name):
-        with store.changing(name):
-            _clear_stale_data(store, name, files.data_names(store.names(), name))
+def tidy(prefix: Place, names: Sequence[str]) -> None:
+    """Clears what a crashed save left among these files of a checkpoint."""
+    store, name = places.store_of(prefix), prefix.name
+    with store.changing(name):
+        _clear_stale_data(store, name, files.data_names(names, name))
 
 
-def _remove_data(store: Store, data: dict[int, list[str]], keep: int | None) -> None:
-    stale = [file for count, listed in data.items() if count != keep for file in listed]
-
-    def delete(share: list[str]) -> None:
-        for file in share:
-            store.delete(file)
-
+def _delete(store: Store, names: Sequence[str]) -> None:
     # Freeing a large file's pages takes a third of the time that writing it does.
-    shares = (stale[n::_DELETING_THREADS] for n in range(_DELETING_THREADS))
-    threads.run(partial(delete, share) for share in shares if share)
+    threads.run_queued([partial(store.delete, name) for name in names], MOST_STREAMS)
 
 
-def _clear_stale_data(store: Store, name: str, data: dict[int, list[str]]) -> set[int]:
-    """Deletes data files that no index refers to. Returns the shard counts left."""
-    counts = set(data)
+def _delete_abandoned(store: Store, data: _Data) -> None:
+    for count, names in list(data.items()):
+        if all(map(store.is_abandoned, names)):
+            _delete(store, data.pop(count))
+
+
+def _clear_stale_data(store: Store, name: str, data: _Data) -> int | None:
+    """Deletes, from `data` too, abandoned files that the index does not refer to.
+
+    Returns the index's number of shards: None if there is no index, `_UNKNOWN` if that
+    is damaged or has just been replaced.
+    """
     try:
         with contextlib.closing(store.open(files.index_name(name))) as file:
             in_use = index.header(files.read_index(file)).shards
+    except (Malformed, CheckpointError, ReplacedError):
+        return _UNKNOWN
     except FileNotFoundError:
         in_use = None
-    except (Malformed, CheckpointError):
-        return counts  # There is no telling. The commit clears them all.
-    if counts - {in_use}:
-        _remove_data(store, data, keep=in_use)
-    return set() if in_use is None else {in_use}
+    stale = {count: data.pop(count) for count in list(data) if count != in_use}
+    _delete_abandoned(store, stale)
+    data.update(stale)
+    return in_use

@@ -3,14 +3,18 @@
 import contextlib
 import errno
 import re
+import threading
 from collections.abc import Iterable, Iterator
+from functools import partial
 
+from ckptstructs import threads
+from ckptstructs.errors import ReplacedError
 from ckptstructs.formats.bundle import index, table
 from ckptstructs.formats.bundle.wire import Malformed
-from ckptstructs.storage.store import ReadableFile, Store
+from ckptstructs.storage.store import MOST_STREAMS, ReadableFile, Store
 
-DATA_SUFFIX = r"\.data-\d{5}-of-(\d{5})"
-# A process may have only so many files open. Further shards are opened as they are read.
+DATA_SUFFIX = r"\.data-\d{5,}-of-(\d{5,})"
+# A process may have only so many files open. Further shards are opened for each read.
 _MOST_HELD_OPEN = 256
 
 
@@ -44,43 +48,71 @@ class Version:
 
     It takes no lock. A writer touches a version's data only after it has replaced the
     index. So if the index is still in place once the data is open, they belong together.
+
+    Many processes, or a save to a bucket, use a large number of shards that is theirs alone,
+    and of which few exist. Those are opened when they are needed, and may be gone by then.
     """
 
     def __init__(self, store: Store, name: str) -> None:
-        self._store, self._name = store, name
+        self.store, self._name = store, name
+        self._lock = threading.Lock()
         while True:
-            with contextlib.ExitStack() as opened:
-                self._open(opened)
+            self._opened = contextlib.ExitStack()
+            with self._opened, contextlib.suppress(ReplacedError):
+                self._open()
                 if self._index_file.is_current():
-                    self.close = opened.pop_all().close
+                    self._opened = self._opened.pop_all()
                     return
 
-    def _open(self, opened: contextlib.ExitStack) -> None:
-        self._index_file = self._store.open(index_name(self._name))
-        opened.callback(self._index_file.close)
-        self.index = read_index(self._index_file)
-        self.header = index.header(self.index)
+    def close(self) -> None:
+        self.store.forget()
+        self._opened.close()
+
+    def _open(self) -> None:
+        self._index_file = self.store.open(index_name(self._name))
+        self._opened.callback(self._index_file.close)
         self._held: dict[int, ReadableFile] = {}
-        for shard in range(min(self.header.shards, _MOST_HELD_OPEN)):
-            # Not every shard has to exist. That is damage only if a tensor is in it.
-            with contextlib.suppress(FileNotFoundError):
-                self._held[shard] = self._store.open(self.name_of(shard))
-                opened.callback(self._held[shard].close)
+        try:
+            self.index = read_index(self._index_file)
+            self.header = index.header(self.index)
+        except Malformed:
+            self._refuse_if_replaced()
+            raise
+        if self.header.shards <= _MOST_HELD_OPEN and not self.store.is_remote:
+            self.hold(range(self.header.shards))
 
     def name_of(self, shard: int) -> str:
         return data_name(self._name, shard, self.header.shards)
+
+    def hold(self, shards: Iterable[int]) -> None:
+        """Not every shard has to exist. That is damage only if a tensor is in it."""
+        new = [n for n in shards if n not in self._held and 0 <= n < self.header.shards]
+        if not self.store.is_remote:
+            del new[_MOST_HELD_OPEN - len(self._held) :]
+        jobs = [partial(self._hold, shard) for shard in new]
+        threads.run_queued(jobs, MOST_STREAMS if self.store.is_remote else 1)
+
+    def _hold(self, shard: int) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            file = self.store.open(self.name_of(shard))
+            with self._lock:
+                self._held[shard] = file
+                self._opened.callback(file.close)
 
     @contextlib.contextmanager
     def shard(self, shard: int) -> Iterator[ReadableFile]:
         with contextlib.ExitStack() as opened:
             file = self._held.get(shard)
-            if file is None and _MOST_HELD_OPEN <= shard < self.header.shards:
+            if file is None and 0 <= shard < self.header.shards:
                 with contextlib.suppress(FileNotFoundError):
-                    file = self._store.open(self.name_of(shard))
+                    file = self.store.open(self.name_of(shard))
                     opened.callback(file.close)
-                if not self._index_file.is_current():
-                    message = "The checkpoint was replaced while it was being read"
-                    raise OSError(errno.ESTALE, message, self._name)
+                self._refuse_if_replaced()
             if file is None:
                 raise Malformed(f"{self.name_of(shard)} is missing")
             yield file
+
+    def _refuse_if_replaced(self) -> None:
+        if not self._index_file.is_current():
+            message = "The checkpoint was replaced or deleted while it was being read"
+            raise ReplacedError(errno.ENOENT, message, self._name)

@@ -1,18 +1,19 @@
 """A bundle's index: a header under the empty key, and where each tensor's bytes are."""
 
+import math
 import sys
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from ckptstructs.errors import CheckpointError
-from ckptstructs.formats.bundle import protos, specs, table
+from ckptstructs.formats.bundle import protos, slices, specs, table
 from ckptstructs.formats.bundle.wire import Malformed
+from ckptstructs.graph import paths
 from ckptstructs.graph.dtypes import DType, Shape, Spec
+from ckptstructs.graph.regions import Region
 
 _VERSION = 1
 ByteOrder = Literal["little", "big"]
-# For each axis, a start and a length. A length of -1 is the whole axis.
-Extents = tuple[tuple[int, int], ...]
 
 
 class Header(NamedTuple):
@@ -28,26 +29,71 @@ class Entry(NamedTuple):
     offset: int
     size: int
     checksum: int
-    slices: tuple[Extents, ...] = ()
+    slices: tuple[bytes, ...] = ()
 
 
-# What the writer notes of a tensor: its key, type, shape, shard, offset, size and checksum.
-Written = tuple[str, DType, Shape, int, int, int, int]
+# What the writer notes of a tensor: its key, type, shape, shard, offset, size and checksum,
+# and of a slice also its region and the shape of the whole.
+Written = tuple[str, DType, Shape, int, int, int, int, tuple[Region, Shape] | None]
 
 
-def encode(shards: int, tensors: Iterable[Written]) -> bytes:
+class Rows(NamedTuple):
+    """One process's part of an index. Each encodes its own, and the chief only joins them.
+
+    Attributes:
+        plain: Keys and values.
+        sliced: For a tensor's key: its entry without slices, the encoded list of these
+            slices, and how many values they have, and the whole.
+    """
+
+    plain: list[table.Row]
+    sliced: dict[str, tuple[bytes, bytes, int, int]]
+
+
+def rows(tensors: Iterable[Written]) -> Rows:
+    found, entry = Rows([], {}), protos.Entry()
+    for key, dtype, shape, *place, part in tensors:
+        entry.dtype, entry.shape = specs.encode(dtype, shape)
+        entry.shard_id, entry.offset, entry.size, entry.crc32c = place
+        if part is None:
+            found.plain.append((key.encode(), entry.SerializeToString()))
+            continue
+        extents, (number, whole) = (
+            slices.extents_of(part[0]),
+            specs.encode(dtype, part[1]),
+        )
+        found.plain.append((slices.key_of(key, extents), entry.SerializeToString()))
+        _, listed, count, _ = found.sliced.get(key, (b"", b"", 0, 0))
+        found.sliced[key] = (
+            protos.Entry(dtype=number, shape=whole).SerializeToString(),
+            listed + protos.Entry(slices=[slices.encode(extents)]).SerializeToString(),
+            count + math.prod(shape),
+            math.prod(part[1]),
+        )
+    return found
+
+
+def encode(shards: int, parts: Iterable[Rows]) -> bytes:
     header = protos.Header(
         num_shards=shards,
         endianness=int(sys.byteorder == "big"),
         version={"producer": _VERSION},
     )
-    rows = [(b"", header.SerializeToString())]
-    entry = protos.Entry()
-    for key, dtype, shape, *place in tensors:
-        entry.dtype, entry.shape = specs.encode(dtype, shape)
-        entry.shard_id, entry.offset, entry.size, entry.crc32c = place
-        rows.append((key.encode(), entry.SerializeToString()))
-    return table.encode(sorted(rows))
+    joined = [(b"", header.SerializeToString())]
+    by_key: dict[str, list[tuple[bytes, bytes, int, int]]] = {}
+    for plain, sliced in parts:
+        joined += ((key, value) for key, value in plain)
+        for key, facts in sliced.items():
+            by_key.setdefault(key, []).append(facts)
+    for key, shares in by_key.items():
+        heads, lists, counts, totals = zip(*shares, strict=True)
+        if len(set(heads)) > 1 or sum(counts) != totals[0]:
+            raise CheckpointError(f"The processes disagree on {paths.of_key(key)}.")
+        # Joining encoded messages joins their repeated fields.
+        joined.append((key.encode(), b"".join([heads[0], *lists])))
+    encoded = table.encode(sorted(joined))
+    table.check_size(len(encoded), len(joined))
+    return encoded
 
 
 def header(file: bytes) -> Header:
@@ -63,25 +109,24 @@ def header(file: bytes) -> Header:
     return Header(message.num_shards, "big" if message.endianness else "little")
 
 
-def entries(file: bytes) -> dict[str, Entry]:
-    """The keys of slices are not text, and keep their other bytes as surrogates."""
-    found = {}
+def entries(file: bytes) -> tuple[dict[str, Entry], dict[bytes, bytes]]:
+    """Those of tensors, and those of slices, which stay encoded until they are needed."""
+    tensors, of_slices = {}, {}
     for key, value in table.decode(file):
-        if key:
-            message = protos.parse(protos.Entry, value)
-            found[key.decode(errors="surrogateescape")] = Entry(
-                specs.decode(message.dtype, message.shape),
-                message.shard_id,
-                message.offset,
-                message.size,
-                message.crc32c,
-                tuple(map(_extents, message.slices)) if message.slices else (),
-            )
-    return found
+        if slices.is_slice_key(key):
+            of_slices[key] = value
+        elif key:
+            tensors[key.decode(errors="surrogateescape")] = entry(value)
+    return tensors, of_slices
 
 
-def _extents(message: protos.Message) -> Extents:
-    return tuple(
-        (extent.start, extent.length if extent.HasField("length") else -1)
-        for extent in message.extent
+def entry(encoded: bytes) -> Entry:
+    message = protos.parse(protos.Entry, encoded)
+    return Entry(
+        specs.decode(message.dtype, message.shape),
+        message.shard_id,
+        message.offset,
+        message.size,
+        message.crc32c,
+        tuple(listed) if (listed := message.slices) else (),
     )

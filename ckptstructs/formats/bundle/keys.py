@@ -4,6 +4,9 @@ FORMAT_VERSION = 2
 GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 # JSON with what TensorFlow's graph has no field for. Stock readers pass it over.
 NOTES_KEY = "_CKPTSTRUCTS_NOTES"
+# JSON, if state differs among the processes that saved: their `count`, and the chief's
+# `keys` for that state. The others have theirs under `of_process`.
+PROCESSES_KEY = "_CKPTSTRUCTS_PROCESSES"
 # The attribute that holds a variable's value.
 VALUE = "VARIABLE_VALUE"
 # What ends the key of a variable. The arrays of nested state have paths after it.
@@ -11,6 +14,10 @@ VALUE_END = f"/.ATTRIBUTES/{VALUE}"
 # Slots hang from this child of an optimizer. On the optimizer itself, they would make
 # Keras 2's `load_weights` take it for a legacy one, and raise.
 SLOTS_EDGE = "slots"
+
+
+def of_process(rank: int, key: str) -> str:
+    return f"_CKPTSTRUCTS_PROCESS/{rank}/{key}"
 
 
 def edge_name(key: str) -> str:

@@ -2,9 +2,7 @@
 
 import contextlib
 import errno
-import os
 import re
-from pathlib import Path
 
 from ckptstructs.errors import (
     ArgumentError,
@@ -13,15 +11,12 @@ from ckptstructs.errors import (
     shortened,
 )
 from ckptstructs.formats.bundle import files, protos
-from ckptstructs.storage.local import LocalStore
-from ckptstructs.storage.store import Store
-
-PathLike = str | os.PathLike[str]
+from ckptstructs.storage import places
+from ckptstructs.storage.places import PathLike, Place, is_file
+from ckptstructs.storage.store import read_whole
 
 STATE_FILE = "checkpoint"
-_FILE_SUFFIX = re.compile(rf"(\.index|{files.DATA_SUFFIX})$")
-# One slash is enough: pathlib folds the two in a URL.
-_URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+:/")
+_FILE_SUFFIX = re.compile(rf"(?<=.)(\.index|{files.DATA_SUFFIX})$")
 _CONVERT = "then save it with ckptstructs.save_weights"
 _OTHER_FORMATS = {
     b"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull` to get the file",
@@ -32,45 +27,36 @@ _OTHER_FORMATS = {
 }
 
 
-def local(path: PathLike) -> Path:
-    text = os.fsdecode(path)
-    if _URL.match(text):
-        raise ArgumentError(
-            f"{text} is a remote URL. Atomic saves and checked loads need a real file "
-            "system: use a local path, and copy the files from or to there."
-        )
-    return Path(text).expanduser()
+def index_of(prefix: Place) -> Place:
+    return prefix.parent / files.index_name(prefix.name)
 
 
-def index_of(prefix: Path) -> Path:
-    return Path(files.index_name(str(prefix)))
-
-
-def store_of(prefix: Path) -> Store:
-    return LocalStore(prefix.parent)
-
-
-def has_lost_its_index(prefix: Path) -> bool:
+def has_lost_its_index(prefix: Place) -> bool:
     """Whether data files lie there with no index, and no save or deletion explains it."""
-    store, name = store_of(prefix), prefix.name
-    if not files.data_names(store.names(), name) or store.is_changing(name):
+    store, name = places.store_of(prefix), prefix.name
+    if store.is_changing(name) or not files.data_names(store.names(), name):
         return False
-    # One of those may have ended just now, so look again.
-    has_data = bool(files.data_names(store.names(), name))
-    return has_data and not index_of(prefix).exists()
+    # One of those may have begun or ended just now, so look again.
+    has_data = not store.is_changing(name) and files.data_names(store.names(), name)
+    return bool(has_data) and not is_file(index_of(prefix))
 
 
-def lost_index_error(prefix: Path) -> CorruptCheckpointError:
+def lost_index_error(prefix: Place) -> CorruptCheckpointError:
     return CorruptCheckpointError(
         f"{index_of(prefix)} is missing, and the data files beside it cannot be read "
         "without it."
     )
 
 
-def prefix_to_write(path: PathLike) -> Path:
-    given = local(path)
-    is_folder = given.is_dir() and not index_of(given).exists()
-    if is_folder or os.fsdecode(path).endswith("/"):
+def prefix_to_write(path: PathLike) -> Place:
+    given = places.resolve(path)
+    is_remote = places.store_of(given).is_remote
+    is_folder = bool(places.names_in(given)) if is_remote else given.is_dir()
+    if (
+        places.text_of(path).endswith("/")
+        or not given.name
+        or (is_folder and not is_file(index_of(given)))
+    ):
         raise ArgumentError(
             f"{given} names a folder, but a checkpoint is a few files that share a "
             f"prefix. Pass one, such as {str(given / 'weights')!r}."
@@ -83,31 +69,43 @@ def prefix_to_write(path: PathLike) -> Path:
     return _without_suffix(given)
 
 
-def prefix_to_read(path: PathLike) -> Path:
-    given = local(path)
-    for prefix in (given, _without_suffix(given)):
-        if index_of(prefix).is_file():
-            return prefix
-    if given.is_dir():
-        return _prefix_in(given)
-    if given.name in (STATE_FILE, "saved_model.pb") and given.is_file():
-        return _prefix_in(given.parent)
+def prefix_to_read(path: PathLike) -> Place:
+    given = places.resolve(path)
     prefix = _without_suffix(given)
+    for candidate in dict.fromkeys((given, prefix)):
+        if candidate.name and is_file(index_of(candidate)):
+            return candidate
+    if found := _prefix_in(given):
+        return found
+    if is_file(given):
+        is_marker = given.name in (STATE_FILE, "saved_model.pb")
+        if is_marker and (found := _prefix_in(given.parent)):
+            return found
+        if not (is_marker or prefix != given):
+            refuse_other_format(given)
+            raise CheckpointError(
+                f"{given} is not a TensorFlow checkpoint, which is an .index file with "
+                ".data files beside it."
+            )
     if has_lost_its_index(prefix):
         raise lost_index_error(prefix)
-    if given.is_file():
-        refuse_other_format(given)
-        raise CheckpointError(
-            f"{given} is not a TensorFlow checkpoint, which is an .index file with "
-            ".data files beside it."
-        )
     raise _not_found(given)
 
 
-def refuse_other_format(file: Path) -> None:
-    start = b""
-    with contextlib.suppress(FileNotFoundError), file.open("rb") as opened:
-        start = opened.read(32)
+def start_of(file: Place) -> bytes:
+    """Its first few bytes, or none if it is not there."""
+    with (
+        contextlib.suppress(FileNotFoundError),
+        contextlib.closing(places.store_of(file).open(file.name)) as opened,
+    ):
+        start = bytearray(min(32, opened.size))
+        opened.read_into([memoryview(start)], 0)
+        return bytes(start)
+    return b""
+
+
+def refuse_other_format(file: Place) -> None:
+    start = start_of(file)
     for signature, description in _OTHER_FORMATS.items():
         if start.startswith(signature):
             raise CheckpointError(
@@ -115,42 +113,46 @@ def refuse_other_format(file: Path) -> None:
             )
 
 
-def _without_suffix(path: Path) -> Path:
-    return Path(_FILE_SUFFIX.sub("", str(path)))
+def _without_suffix(path: Place) -> Place:
+    name = _FILE_SUFFIX.sub("", path.name)
+    return path if name == path.name else path.parent / name
 
 
-def _not_found(path: Path) -> FileNotFoundError:
+def _not_found(path: Place) -> FileNotFoundError:
     return FileNotFoundError(errno.ENOENT, "No such checkpoint", str(path))
 
 
-def _prefix_in(folder: Path) -> Path:
-    if index_of(saved_model := folder / "variables" / "variables").is_file():
+def _prefix_in(folder: Place) -> Place | None:
+    if is_file(index_of(saved_model := folder / "variables" / "variables")):
         return saved_model
-    if (folder / STATE_FILE).is_file():
-        named = _newest_in(folder / STATE_FILE)
+    named = None
+    # A trainer deletes a step only after it has named a newer one.
+    while is_file(folder / STATE_FILE):
+        before, named = named, _newest_in(folder / STATE_FILE)
         # The folder may have been moved or copied since, so look inside it first.
         inside = folder / re.split(r"[/\\]", named)[-1]
-        if index_of(inside).is_file():
+        if is_file(index_of(inside)):
             return inside
-        if index_of(elsewhere := folder / local(named)).is_file():
-            return elsewhere
-        raise _not_found(inside)
-    found = sorted(file.name for file in folder.iterdir() if file.suffix == ".index")
+        # A file never sends us to another store.
+        if "://" not in named and is_file(index_of(folder / named)):
+            return folder / named
+        if named == before:
+            raise _not_found(inside)
+    found = [name for name in places.names_in(folder) if name.endswith(".index")]
     if len(found) > 1:
         raise ArgumentError(
             f"{folder} holds several checkpoints, and no `{STATE_FILE}` file to say "
             f"which is the newest. Name one: {shortened(found)}."
         )
-    if not found:
-        raise _not_found(folder)
-    return _without_suffix(folder / found[0])
+    return _without_suffix(folder / found[0]) if found else None
 
 
-def _newest_in(state_file: Path) -> str:
+def _newest_in(state_file: Place) -> str:
     from google.protobuf import text_format  # Here, since it is slow to import.
 
+    content = read_whole(places.store_of(state_file), state_file.name)
     try:
-        text = state_file.read_text(encoding="utf-8-sig")
+        text = content.decode("utf-8-sig")
         state = text_format.Parse(text, protos.State(), allow_unknown_field=True)
         if not state.model_checkpoint_path:
             raise ValueError("it has no model_checkpoint_path")

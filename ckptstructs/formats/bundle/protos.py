@@ -21,9 +21,9 @@ _MESSAGES = {
     "Shape": "2 dim *Dimension, 3 unknown_rank bool",
     "Extent": "1 start int64, 2 length ?int64",
     "Slice": "1 extent *Extent",
-    # Shapes stay encoded, so that each is parsed once, however many tensors have it.
+    # Shapes and slices stay encoded, so that each is parsed once, however many tensors have it.
     "Entry": "1 dtype int32, 2 shape ?bytes, 3 shard_id int32, 4 offset int64, "
-    "5 size int64, 6 crc32c fixed32, 7 slices *Slice",
+    "5 size int64, 6 crc32c fixed32, 7 slices *bytes",
     "Tensor": "1 dtype int32, 2 shape bytes, 4 content bytes, 8 strings *bytes",
     "Edge": "1 node_id int32, 2 local_name string",
     "Attribute": "1 name string, 2 full_name string, 3 checkpoint_key string",
@@ -58,8 +58,9 @@ def _declare() -> dict[str, Message]:
 
 # All are kept: older versions of protobuf crash once an inner message's class is freed.
 _CLASSES = _declare()
-Header, Shape, Entry, Tensor, Graph, State = (
-    _CLASSES[name] for name in ("Header", "Shape", "Entry", "Tensor", "Graph", "State")
+Header, Shape, Slice, Entry, Tensor, Graph, State = (
+    _CLASSES[name]
+    for name in ("Header", "Shape", "Slice", "Entry", "Tensor", "Graph", "State")
 )
 
 

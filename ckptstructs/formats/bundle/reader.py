@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
+import json
 import sys
-from collections.abc import Collection, Sequence
-from pathlib import Path
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from ckptstructs import threads
-from ckptstructs.errors import CheckpointError
+from ckptstructs.errors import CheckpointError, CorruptCheckpointError
 from ckptstructs.formats.bundle import (
     decode,
     files,
@@ -19,10 +20,20 @@ from ckptstructs.formats.bundle import (
     strings,
 )
 from ckptstructs.formats.bundle.index import Entry
-from ckptstructs.formats.bundle.wire import Malformed
+from ckptstructs.formats.bundle.keys import (
+    GRAPH_KEY,
+    NOTES_KEY,
+    PROCESSES_KEY,
+    of_process,
+)
+from ckptstructs.formats.bundle.wire import Malformed, crc
 from ckptstructs.formats.weights_file import FileGraph, WeightsFile
-from ckptstructs.graph import dtypes, paths
+from ckptstructs.graph import dtypes, paths, regions
 from ckptstructs.graph.dtypes import Array, Spec
+from ckptstructs.graph.regions import Region
+from ckptstructs.storage import places
+from ckptstructs.storage.places import Place
+from ckptstructs.storage.store import Range, ReadableFile
 
 _WITH_LENGTHS = (dtypes.STRING, dtypes.VARIANT)
 # A protocol buffer cannot be larger.
@@ -36,11 +47,12 @@ _Request = tuple[str, Entry, "Array | None"]
 class Reader(WeightsFile):
     """One version of a bundle. Opening it reads the index alone."""
 
-    def __init__(self, prefix: Path) -> None:
+    def __init__(self, prefix: Place) -> None:
         self.name, self._prefix = str(prefix), prefix
         self._shard_sizes: dict[int, int] = {}
+        self._store = places.store_of(prefix)
         try:
-            self._version = files.Version(location.store_of(prefix), prefix.name)
+            self._version = files.Version(self._store, prefix.name)
             try:
                 self._read_index()
             except BaseException:
@@ -53,12 +65,10 @@ class Reader(WeightsFile):
             ) from None
 
     def _read_index(self) -> None:
-        self._entries = index.entries(self._version.index)
-        self.tensors = {
-            key: entry.spec
-            for key, entry in self._entries.items()
-            if not slices.is_slice_key(key)
-        }
+        self.shards = self._version.header.shards
+        self.fingerprint = crc(self._version.index)
+        self._entries, self._of_slices = index.entries(self._version.index)
+        self.tensors = {key: entry.spec for key, entry in self._entries.items()}
         if not self.tensors:
             raise Malformed("it lists no tensors")
 
@@ -66,28 +76,104 @@ class Reader(WeightsFile):
         self._version.close()
 
     def graph(self, layer_classes: Collection[str] = ()) -> FileGraph:
+        texts = [key for key in (GRAPH_KEY, NOTES_KEY) if key in self._entries]
+        if self._store.is_remote:
+            self._download(self._stored(texts))
         return decode.file_graph(self, layer_classes)
 
+    def as_process(self, rank: int, size: int) -> tuple[int, Collection[str]]:
+        if PROCESSES_KEY not in self._entries:
+            return 1, ()
+        try:
+            noted = json.loads(self.read_text(PROCESSES_KEY))
+            count, differing = int(noted["count"]), set(noted["keys"])
+        except (ValueError, LookupError, TypeError, RecursionError):
+            raise self.damaged(f"{PROCESSES_KEY} cannot be parsed") from None
+        if rank and count == size:
+            own, entries = of_process(rank, ""), self._entries.items()
+            self._entries = {k: entry for k, entry in entries if k not in differing} | {
+                k.removeprefix(own): entry for k, entry in entries if k.startswith(own)
+            }
+            self.tensors = {key: entry.spec for key, entry in self._entries.items()}
+        return count, differing
+
     def check_sizes(self, keys: Sequence[str]) -> None:
-        for key in keys:
-            entry = self._entries[key]
-            for part in [p for _, p in self._slices(key)] if entry.slices else [entry]:
-                self._check_size(key, part)
+        self._check_sizes(self._stored(keys))
 
     def check(self, keys: Sequence[str]) -> None:
+        self.check_regions(dict.fromkeys(keys))
+
+    def check_regions(self, wanted: Mapping[str, Sequence[Region] | None]) -> None:
+        requests = self._stored([key for key, some in wanted.items() if some is None])
+        for key, some in wanted.items():
+            if some is not None:
+                requests += [(key, e, None) for e in self._slices(key, some).values()]
+        self._download(requests)
         # In batches, so that an interrupt has little to wait for.
-        for batch in threads.batches([self._entries[key].spec.size for key in keys]):
-            self._fetch([(k, self._entries[k], None) for k in keys[batch]])
+        for batch in threads.batches([entry.size for _, entry, _ in requests]):
+            self._fetch(requests[batch])
+
+    def in_turn(self, keys: Sequence[str]) -> Iterator[str]:
+        for batch in threads.batches([self.tensors[key].size for key in keys]):
+            self._store.forget()
+            with contextlib.suppress(
+                CorruptCheckpointError
+            ):  # The read will say which.
+                self._download(self._stored(keys[batch]))
+            yield from keys[batch]
 
     def read_into(self, keys: Sequence[str], arrays: Sequence[Array]) -> None:
         entries = map(self._entries.__getitem__, keys)
-        self._fetch(list(zip(keys, entries, arrays, strict=True)))
+        requests: list[_Request] = list(zip(keys, entries, arrays, strict=True))
+        if sliced := [
+            (key, regions.whole(entry.spec.shape), array)
+            for key, entry, array in requests
+            if entry.slices and array is not None
+        ]:
+            self.read_regions(sliced)
+            requests = [request for request in requests if not request[1].slices]
+        self._download(requests)
+        self._fetch(requests)
+
+    def read_regions(self, wanted: Sequence[tuple[str, Region, Array]]) -> None:
+        by_key: dict[str, list[tuple[Region, Array]]] = {}
+        for key, region, array in wanted:
+            by_key.setdefault(key, []).append((region, array))
+        pieces = [
+            (key, stored, entry, targets)
+            for key, targets in by_key.items()
+            for stored, entry in self._slices(key, [r for r, _ in targets]).items()
+        ]
+        self._download([(key, entry, None) for key, _, entry, _ in pieces])
+        for batch in threads.batches([entry.size for _, _, entry, _ in pieces]):
+            requests: list[_Request] = []
+            copies = []
+            for key, stored, entry, targets in pieces[batch]:
+                views = {
+                    common: array[regions.index(common, region)]
+                    for region, array in targets
+                    if (common := regions.overlap(stored, region)) is not None
+                }
+                # A checksum is of a whole slice, so one that sticks out takes a detour.
+                view = views.get(stored)
+                if view is None or not view.flags.c_contiguous:
+                    self._check_size(key, entry)
+                    view = entry.spec.empty()
+                requests.append((key, entry, view))
+                copies += [
+                    (target, view[regions.index(common, stored)])
+                    for common, target in views.items()
+                    if target is not view
+                ]
+            self._fetch(requests)
+            for target, source in copies:
+                target[...] = source
 
     def read_text(self, key: str) -> bytes:
         entry = self._entries[key]
         if entry.spec != Spec(dtypes.STRING, ()) or entry.slices:
             raise self._unreadable(key, "it is not one string")
-        self._check_size(key, entry)
+        self._check_sizes([(key, entry, None)])
         if entry.size > _MOST_TEXT_BYTES:
             raise CheckpointError(
                 f"{paths.of_key(key)} in {self.name} has over {_MOST_TEXT_BYTES:,} "
@@ -95,13 +181,56 @@ class Reader(WeightsFile):
             )
         return self._read_strings(key, entry)[0]
 
+    def _stored(self, keys: Sequence[str]) -> list[_Request]:
+        """Requests to check these tensors, or each slice of them."""
+        found: list[_Request] = []
+        for key in keys:
+            if (entry := self._entries[key]).slices:
+                found += [(key, part, None) for part in self._slices(key).values()]
+            else:
+                found.append((key, entry, None))
+        return found
+
+    def _slices(
+        self, key: str, wanted: Sequence[Region] | None = None
+    ) -> dict[Region, Entry]:
+        """Those that overlap a wanted region. A tensor that has none is its own."""
+        whole = self._entries[key]
+        if not whole.slices:
+            return {} if wanted == [] else {regions.whole(whole.spec.shape): whole}
+        found = {}
+        try:
+            for region, extents in slices.overlapping(
+                whole.spec.shape,
+                whole.slices,
+                None if wanted is None else tuple(wanted),
+            ):
+                encoded = self._of_slices.get(slices.key_of(key, extents))
+                spec = Spec(whole.spec.dtype, regions.shape_of(region))
+                entry = index.entry(encoded) if encoded else None
+                if entry is None or entry.slices or entry.spec != spec:
+                    raise Malformed("one of its slices is missing")
+                found[region] = entry
+        except Malformed as error:
+            raise self._unreadable(key, error) from None
+        return found
+
+    def _download(self, requests: Sequence[_Request]) -> None:
+        """Opens the files that hold these and, from a remote store, fetches the bytes."""
+        self._version.hold({entry.shard for _, entry, _ in requests})
+        if not self._store.is_remote:
+            return
+        self._check_sizes(requests)
+        wanted: dict[ReadableFile, list[Range]] = {}
+        for _, entry, _ in requests:
+            with self._version.shard(entry.shard) as file:
+                wanted.setdefault(file, []).append((entry.offset, entry.size))
+        self._store.fetch(wanted)
+
     def _fetch(self, requests: list[_Request]) -> None:
         plain = []
         for request in requests:
             key, entry, array = request
-            if entry.slices:
-                self._fetch_slices(key, array)
-                continue
             self._check_size(key, entry)
             if entry.spec.dtype in _WITH_LENGTHS:
                 values = self._read_strings(key, entry)
@@ -112,20 +241,10 @@ class Reader(WeightsFile):
         plain.sort(key=lambda request: request[1][1:3])
         threads.run_in_shares(self._read_plain, plain, [r[1].size for r in plain])
 
-    def _fetch_slices(self, key: str, array: Array | None) -> None:
-        for region, entry in self._slices(key):
+    def _check_sizes(self, requests: Sequence[_Request]) -> None:
+        self._version.hold({entry.shard for _, entry, _ in requests})
+        for key, entry, _ in requests:
             self._check_size(key, entry)
-            if array is None:
-                self._fetch([(key, entry, None)])
-            else:
-                self._fetch([(key, entry, part := entry.spec.empty())])
-                array[region] = part[()]
-
-    def _slices(self, key: str) -> list[tuple[slices.Region, Entry]]:
-        try:
-            return slices.parts(key, self._entries)
-        except Malformed as error:
-            raise self._unreadable(key, error) from None
 
     def _check_size(self, key: str, entry: Entry) -> None:
         spec, shard, offset, size, _, _ = entry
@@ -191,7 +310,7 @@ class Reader(WeightsFile):
 
     def _wrong_bytes(self, key: str, entry: Entry, fault: str) -> CheckpointError:
         name = self._version.name_of(entry.shard)
-        location.refuse_other_format(self._prefix.with_name(name))
+        location.refuse_other_format(self._prefix.parent / name)
         return self._unreadable(key, f"{fault} {name}")
 
     def _unreadable(self, key: str, reason: object) -> CheckpointError:

@@ -1,71 +1,91 @@
-"""Tensors that are stored in slices, as a partitioned variable is."""
+"""Tensors that are stored in slices, as a partitioned or a sharded variable is."""
 
+import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Sequence
 
-from ckptstructs.formats.bundle.index import Entry, Extents
+from ckptstructs.formats.bundle import protos
 from ckptstructs.formats.bundle.wire import Malformed
-from ckptstructs.graph.dtypes import Spec
+from ckptstructs.graph import regions
+from ckptstructs.graph.dtypes import Shape
+from ckptstructs.graph.regions import Region
 
-Region = tuple[slice, ...]
+# For each axis, a start and a length. A length of -1 is the whole axis.
+Extents = tuple[tuple[int, int], ...]
 
 
-def is_slice_key(key: str) -> bool:
-    return key.startswith("\0")
+def is_slice_key(key: bytes) -> bool:
+    return key.startswith(b"\0")
 
 
-def parts(key: str, entries: Mapping[str, Entry]) -> list[tuple[Region, Entry]]:
-    """Each slice's region and entry. Raises unless they cover the tensor exactly once."""
-    dtype, shape = entries[key].spec.dtype, entries[key].spec.shape
-    found = []
-    for extents in entries[key].slices:
-        region = _region(extents, shape)
-        entry = entries.get(_key_of_slice(key, extents))
-        spec = Spec(dtype, tuple(axis.stop - axis.start for axis in region))
-        if entry is None or entry.slices or entry.spec != spec:
-            raise Malformed("one of its slices is missing")
-        found.append((region, entry))
-    covered = sum(math.prod(entry.spec.shape) for _, entry in found)
-    if covered != math.prod(shape) or _overlap([region for region, _ in found]):
+# Cached, since the thousands of tensors in a model have few layouts among them.
+@functools.lru_cache(maxsize=64)
+def overlapping(
+    shape: Shape, encoded: tuple[bytes, ...], wanted: tuple[Region, ...] | None
+) -> list[tuple[Region, Extents]]:
+    """The slices that overlap a wanted region, or all. Raises unless all cover it once."""
+    listed = [_extents(protos.parse(protos.Slice, one)) for one in encoded]
+    found = [_region(extents, shape) for extents in listed]
+    if sum(map(regions.count, found)) != math.prod(shape) or _overlap(found):
         raise Malformed("its slices do not cover it")
-    return found
+    return [
+        (region, extents)
+        for region, extents in zip(found, listed, strict=True)
+        if wanted is None or any(regions.overlap(region, r) is not None for r in wanted)
+    ]
 
 
-def _region(extents: Extents, shape: tuple[int, ...]) -> Region:
+def _extents(message: protos.Message) -> Extents:
+    return tuple(
+        (extent.start, extent.length if extent.HasField("length") else -1)
+        for extent in message.extent
+    )
+
+
+def _region(extents: Extents, shape: Shape) -> Region:
     region = tuple(
-        slice(0, size) if length == -1 else slice(start, start + length)
+        (0, size) if length == -1 else (start, start + length)
         for (start, length), size in zip(extents, shape, strict=False)
     )
     if len(extents) != len(shape) or not all(
-        0 <= axis.start <= axis.stop <= size
-        for axis, size in zip(region, shape, strict=True)
+        0 <= start <= end <= size
+        for (start, end), size in zip(region, shape, strict=True)
     ):
         raise Malformed("one of its slices lies outside it")
     return region
 
 
-def _overlap(regions: list[Region]) -> bool:
-    """Sweeps along the first axis, on which tensors are nearly always cut."""
+def _overlap(found: Sequence[Region]) -> bool:
+    """Sweeps along the axis that is cut most often."""
+    if len(found) < 2 or not found[0]:
+        return False
+    axis = max(range(len(found[0])), key=lambda n: len({r[n] for r in found}))
     still_open: list[Region] = []
-    for region in sorted(filter(None, regions), key=lambda region: region[0].start):
-        still_open = [other for other in still_open if other[0].stop > region[0].start]
-        for other in still_open:
-            axes = zip(region, other, strict=True)
-            if all(max(a.start, b.start) < min(a.stop, b.stop) for a, b in axes):
-                return True
+    for region in sorted(found, key=lambda region: region[axis]):
+        still_open = [other for other in still_open if other[axis][1] > region[axis][0]]
+        if any(regions.overlap(region, other) for other in still_open):
+            return True
         still_open.append(region)
     return False
 
 
-def _key_of_slice(key: str, extents: Extents) -> str:
+def extents_of(region: Region) -> Extents:
+    return tuple((start, end - start) for start, end in region)
+
+
+@functools.lru_cache(maxsize=4096)
+def encode(extents: Extents) -> bytes:
+    listed = [{"start": start, "length": length} for start, length in extents]
+    return bytes(protos.Slice(extent=listed).SerializeToString())
+
+
+def key_of(key: str, extents: Extents) -> bytes:
     """Zero, the name, the rank and the extents, in a code that sorts as they do."""
-    escapes = {0x00: b"\x00\xff", 0xFF: b"\xff\x00"}
-    name = key.encode(errors="surrogateescape")
-    escaped = b"".join(escapes.get(byte, bytes([byte])) for byte in name)
+    parts = key.encode(errors="surrogateescape").split(b"\xff")
+    escaped = b"\xff\x00".join(part.replace(b"\x00", b"\x00\xff") for part in parts)
     rank = b"\x01" + bytes([len(extents)]) if extents else b"\x00"
     numbers = b"".join(_signed(number) for extent in extents for number in extent)
-    encoded = b"\x00" + escaped + b"\x00\x01" + rank + numbers
-    return encoded.decode(errors="surrogateescape")
+    return b"\x00" + escaped + b"\x00\x01" + rank + numbers
 
 
 def _signed(number: int) -> bytes:

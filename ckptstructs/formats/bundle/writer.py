@@ -13,7 +13,8 @@ from ckptstructs.formats.bundle import strings
 from ckptstructs.formats.bundle.index import Written
 from ckptstructs.formats.bundle.wire import crc, masked
 from ckptstructs.graph import dtypes
-from ckptstructs.graph.dtypes import Array, DType
+from ckptstructs.graph.dtypes import Array, DType, Shape
+from ckptstructs.graph.regions import Region
 from ckptstructs.storage.store import WritableFile
 
 _BUFFER_BYTES = 1 << 20
@@ -21,9 +22,12 @@ _SMALL_BYTES = 16 << 10
 
 
 class Tensor(NamedTuple):
+    """`part` is, for a slice, its region and the shape of the whole."""
+
     key: str
     dtype: DType
     array: Array
+    part: tuple[Region, Shape] | None = None
 
 
 def text(key: str, content: bytes) -> Tensor:
@@ -46,7 +50,7 @@ class ShardWriter:
     def write(self, tensors: Sequence[Tensor]) -> None:
         if (size := sum(t.array.size * t.dtype.width for t in tensors)) > _BUFFER_BYTES:
             self._file.expect(size)
-        for key, dtype, array in tensors:
+        for key, dtype, array, part in tensors:
             offset, filled = self._size, self._size % _BUFFER_BYTES
             if dtype.holds_bytes:
                 data, checksum = strings.encode(dtype, array.ravel().tolist())
@@ -60,7 +64,7 @@ class ShardWriter:
                 checksum = masked(self._append(dtypes.bytes_of(array)))
             size = self._size - offset
             self.written.append(
-                (key, dtype, array.shape, self._shard, offset, size, checksum)
+                (key, dtype, array.shape, self._shard, offset, size, checksum, part)
             )
 
     def _append(self, data: Array) -> int:

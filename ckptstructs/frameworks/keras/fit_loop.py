@@ -143,9 +143,17 @@ class _OfKeras3(Loop):
         is_ragged = (
             active.backend() == "torch" and (data.num_batches or 0) % self.stride
         )
-        for _ in range(count):
+        # A `PyDataset`'s workers carry their last few batches over to the next epoch.
+        adapter, workers = (
+            data.data_adapter,
+            getattr(data.data_adapter, "enqueuer", None),
+        )
+        for left in reversed(range(count)):
+            is_whole = self.reads_on or is_ragged or (workers and not left)
+            if workers:
+                adapter.enqueuer = workers if is_whole else None
             with getattr(data, "catch_stop_iteration", contextlib.nullcontext)():
-                if self.reads_on or is_ragged:
+                if is_whole:
                     for step in data.enumerate_epoch():
                         self._take(step)
                     continue

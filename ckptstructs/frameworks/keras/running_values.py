@@ -74,7 +74,7 @@ def keep_settings(model: Any) -> Action:
         and node not in slots
         and (not walk.objects[node].trainable or node.parent in optimizers)
     ]
-    put_back = Transfer(next(iter(held), None), None).keep(held)
+    put_back = Transfer(next(iter(held), None), None).copy(held)
 
     def restore() -> None:
         layers.sync_state(model)

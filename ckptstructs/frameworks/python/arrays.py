@@ -56,7 +56,7 @@ def to_numpy(value: Any) -> tuple[str, Array] | None:
 
         return framework, tensors.to_numpy(value)
     if framework == "jax":
-        from ckptstructs.frameworks import jax
+        from ckptstructs.frameworks.jax import arrays as jax
 
         return jax.to_numpy(value)
     if uses_tensorflow() and isinstance(value, sys.modules["tensorflow"].Tensor):
@@ -80,6 +80,6 @@ def from_numpy(framework: str, array: Array, like: Any) -> Any:
         from ckptstructs.frameworks.tensorflow.arrays import as_constant
 
         return as_constant(array)
-    from ckptstructs.frameworks import jax
+    from ckptstructs.frameworks.jax import arrays as jax
 
     return jax.from_numpy(framework, array, like)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import collections
 import enum
 import re
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -29,12 +30,12 @@ _OWN_STATE = "own_state"
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def as_root(root: Any) -> Any:
+def as_root(root: Any, walk: Walk | None = None) -> Any:
     """`root`, or the `State` that stands for the whole of it."""
-    return _whole_state(root) or root
+    return _whole_state(root, walk) or root
 
 
-def add_plain_state(walk: Walk, start: Node, *, loading: bool) -> None:
+def add_plain_state(walk: Walk, start: Node) -> None:
     root = walk.objects[start]
     _add_own_state(walk, start)
     if not holders.is_structure(root):
@@ -58,7 +59,9 @@ def add_plain_state(walk: Walk, start: Node, *, loading: bool) -> None:
             elif id(member) in seen:
                 child = node.children[name] = seen[id(member)][0]
             else:
-                child = _add(walk, node, name, member, place, can_change or not loading)
+                child = _add(
+                    walk, node, name, member, place, can_change or not walk.is_loading
+                )
             names.add(name)
             if id(member) in seen:
                 seen[id(member)][1].places.append(place)
@@ -86,7 +89,7 @@ def _add(
     walk: Walk, node: Node, name: str, member: Any, place: Place, can_change: bool
 ) -> Node:
     is_top = node is walk.root and type(walk.objects[node]) is dict
-    if state := _whole_state(member):
+    if state := _whole_state(member, walk):
         child = walk.attach(node, name, state, key=member)
     elif holders.is_structure(member):
         return walk.attach(node, name, member, key=object())
@@ -126,7 +129,7 @@ def _why_not(member: Any, can_change: bool) -> str:
     )
 
 
-def _whole_state(value: Any) -> State | None:
+def _whole_state(value: Any, walk: Walk | None) -> State | None:
     kind = kind_of(value)
     if kind is not Kind.STATELESS and (kind not in STRUCTURES or is_config(value)):
         return None
@@ -136,7 +139,17 @@ def _whole_state(value: Any) -> State | None:
         return state
     is_optimizers = type(value) is dict and value.keys() == {"state", "param_groups"}
     is_whole = is_optimizers or isinstance(value, list | collections.deque)
-    return states.Refilled(value) if is_whole and _is_data(value) else None
+    if not is_whole or (walk and id(value) in walk.lists_in_parts):
+        return None
+    # A list of sharded arrays is saved member by member. A load goes by the file.
+    is_apart = (
+        held.is_distributed_tensor if walk and walk.is_loading else _is_saved_apart
+    )
+    return states.Refilled(value) if _is_data(value, is_apart) else None
+
+
+def _is_saved_apart(value: Any) -> bool:
+    return held.is_sharded(value) or held.is_distributed_tensor(value)
 
 
 def _is_value(value: Any) -> bool:
@@ -145,10 +158,12 @@ def _is_value(value: Any) -> bool:
     return kind_of(value) is Kind.STATELESS and arrays.is_array(value)
 
 
-def _is_data(value: Any, depth: int = 0) -> bool:
+def _is_data(value: Any, is_apart: Callable[[Any], bool], depth: int = 0) -> bool:
     """Whether nothing in it must stay the very object that it is."""
+    if type(value) in _VALUES:
+        return True
     if _is_value(value):
-        return not getattr(value, "requires_grad", False)
+        return not (getattr(value, "requires_grad", False) or is_apart(value))
     if type(value) in (dict, collections.OrderedDict, collections.Counter):
         members = value.values()
     elif isinstance(value, list | tuple | collections.deque):
@@ -159,4 +174,6 @@ def _is_data(value: Any, depth: int = 0) -> bool:
         ]
     else:
         return False
-    return depth < MAX_DEPTH // 4 and all(_is_data(m, depth + 1) for m in members)
+    return depth < MAX_DEPTH // 4 and all(
+        _is_data(m, is_apart, depth + 1) for m in members
+    )

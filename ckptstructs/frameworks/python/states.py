@@ -150,21 +150,21 @@ class Refilled(Nested):
 
     def __init__(self, structure: Any) -> None:
         super().__init__(lambda: structure, self._refill)
-        self._structure = structure
+        self.structure = structure
 
     def read(self, session: Any) -> Arrays:
-        plain = dict if isinstance(self._structure, dict) else list
-        return snapshot.encode(plain(self._structure))
+        plain = dict if isinstance(self.structure, dict) else list
+        return snapshot.encode(plain(self.structure))
 
     def _refill(self, members: Any) -> None:
-        self._structure.clear()
-        if isinstance(self._structure, dict):
-            self._structure.update(members)
+        self.structure.clear()
+        if isinstance(self.structure, dict):
+            self.structure.update(members)
         else:
-            self._structure.extend(members)
+            self.structure.extend(members)
 
     def _fit(self, outline: Any, arrays: Arrays) -> None:
-        own = self._structure
+        own = self.structure
         if not isinstance(outline, dict if isinstance(own, dict) else list):
             raise CheckpointError(f"it is a {type(outline).__name__} in the file")
         if isinstance(own, collections.deque):
@@ -181,7 +181,7 @@ class Refilled(Nested):
 
     def caution(self, arrays: Arrays, session: Any) -> str | None:
         """A list of arrays may be a model's weights, which the file is not meant to recast."""
-        own = self._structure
+        own = self.structure
         if not (isinstance(own, list) and own):
             return None
         outline = snapshot.decode(arrays, outline=True)
@@ -194,7 +194,7 @@ class Refilled(Nested):
         return None
 
     def keep(self, session: Any) -> Action:
-        members = self._structure.copy()
+        members = self.structure.copy()
         return lambda: self._refill(members)
 
 

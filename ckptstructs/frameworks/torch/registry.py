@@ -10,6 +10,9 @@ def registered(module: Any) -> dict[str, Any]:
     """The parameters, buffers and modules that torch keeps apart from other attributes."""
     attributes = vars(module)
     found = {**attributes["_modules"], **attributes["_parameters"]}
+    for name, parameter in attributes["_parameters"].items():
+        if held.is_distributed_tensor(parameter):  # Its class is not `Parameter`.
+            found[name] = HeldArray(parameter, name)
     for name, buffer in attributes["_buffers"].items():
         # One that is not persistent is left out on purpose, as torch does.
         if name not in attributes[

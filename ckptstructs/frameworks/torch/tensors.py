@@ -1,16 +1,20 @@
 """The variables of torch. Optimizers hold the very tensors, so a load fills those."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from ckptstructs.errors import CheckpointError
 from ckptstructs.frameworks.backend import Action, Backend, Incoming
-from ckptstructs.frameworks.held import HeldArray, dtype_name
+from ckptstructs.frameworks.held import HeldArray, dtype_name, is_distributed_tensor
 from ckptstructs.frameworks.python.arrays import replace
+from ckptstructs.frameworks.spread import Share, Spread
 from ckptstructs.frameworks.variables import dtype_of, has_own_assign
-from ckptstructs.graph import dtypes
-from ckptstructs.graph.dtypes import Array, DType, Spec
+from ckptstructs.graph import dtypes, regions
+from ckptstructs.graph.dtypes import Array, DType, Shape, Spec
+from ckptstructs.graph.regions import Region
 
 # NumPy and torch do not share the other floats, so those cross as integers.
 _SHARED_FLOATS = (torch.float16, torch.float32, torch.float64)
@@ -80,10 +84,54 @@ class _Replaced(_Torch):
         return lambda: replace(variables, list(map(torch.Tensor.to, tensors, devices)))
 
 
-_TORCH, _REPLACED = _Torch(), _Replaced()
+class _Distributed(Spread):
+    """A `DTensor`. Its local part is filled in place."""
+
+    def share(self, variable: Any) -> Share:
+        tensor = variable._value
+        return _share(tensor.device_mesh, tuple(tensor.placements), tuple(tensor.shape))
+
+    def read_regions(self, variable: Any, wanted: Sequence[Region]) -> list[Array]:
+        return _TORCH.read([HeldArray(variable._value._local_tensor) for _ in wanted])
+
+    def receive_share(self, variable: Any) -> Incoming:
+        shapes = map(regions.shape_of, self.share(variable))
+        specs = [Spec(dtype_of(variable), shape) for shape in shapes]
+        return _TORCH.receive(
+            [HeldArray(variable._value._local_tensor) for _ in specs], specs
+        )
+
+
+@functools.lru_cache(maxsize=1024)
+def _share(mesh: Any, placements: tuple[Any, ...], shape: Shape) -> Share:
+    """Each axis of the mesh cuts what the earlier ones left, as `torch.chunk` does."""
+    if (coordinates := mesh.get_coordinate()) is None:
+        return {}
+    region, holders = list(regions.whole(shape)), []
+    for size, at, placement in zip(mesh.shape, coordinates, placements, strict=True):
+        holders.append(slice(None) if placement.is_replicate() else at)
+        if type(placement).__name__ == "Shard":
+            start, end = region[placement.dim]
+            step = -((start - end) // size)
+            region[placement.dim] = (
+                min(start + at * step, end),
+                min(start + (at + 1) * step, end),
+            )
+        elif not placement.is_replicate():
+            raise CheckpointError(
+                f"A DTensor must be sharded or replicated, not {placement!r}."
+            )
+    if 0 in regions.shape_of(tuple(region)) and 0 not in shape:
+        return {}
+    return {tuple(region): tuple(sorted(mesh.mesh[tuple(holders)].flatten().tolist()))}
+
+
+_TORCH, _REPLACED, _DISTRIBUTED = _Torch(), _Replaced(), _Distributed()
 
 
 def backend_for(variable: Any) -> Backend | None:
+    if is_distributed_tensor(variable._value):
+        return _DISTRIBUTED
     if type(variable) is HeldArray:
         return _REPLACED if variable.place else _TORCH
     value = variable._value
@@ -96,6 +144,8 @@ def backend_for(variable: Any) -> Backend | None:
 
 
 def to_numpy(tensor: Any) -> Array:
+    if is_distributed_tensor(tensor):
+        raise CheckpointError("a DTensor cannot be saved as part of an object's state")
     return _as_array(
         tensor.detach().cpu().resolve_conj(), dtypes.named(dtype_name(tensor))
     )

@@ -1,6 +1,7 @@
 """Keras variables on JAX. Arrays never change, so a load replaces them."""
 
 import functools
+import math
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -10,8 +11,12 @@ import jax.core
 import numpy as np
 
 from ckptstructs.frameworks.backend import Action, Backend, Incoming
+from ckptstructs.frameworks.held import HeldArray
+from ckptstructs.frameworks.spread import Share, Spread
 from ckptstructs.frameworks.variables import dtype_of, has_own_assign
-from ckptstructs.graph.dtypes import Array, Spec
+from ckptstructs.graph import regions
+from ckptstructs.graph.dtypes import Array, Shape, Spec
+from ckptstructs.graph.regions import Region
 
 # On a CPU, JAX takes over memory that is aligned to this, and copies any other.
 _ALIGNMENT = 64
@@ -69,13 +74,71 @@ class _Jax(Backend):
         return has_own_assign(variable)
 
 
-_JAX = _Jax()
+class _Global(Spread):
+    def share(self, variable: Any) -> Share:
+        return _layout(variable._value.sharding, variable._value.shape)[0]
+
+    def read_regions(self, variable: Any, wanted: Sequence[Region]) -> list[Array]:
+        value = variable._value
+        region_of = _layout(value.sharding, value.shape)[1]
+        if value.is_fully_replicated:  # With one device, JAX cannot list its shards.
+            held = dict.fromkeys(wanted, value.addressable_data(0))
+        else:
+            held = {region_of[s.device]: s.data for s in value.addressable_shards}
+        return _JAX.read([HeldArray(held[region]) for region in wanted])
+
+    def receive_share(self, variable: Any) -> Incoming:
+        sharding, shape = variable._value.sharding, variable._value.shape
+        share, region_of = _layout(sharding, shape)
+        dtype = dtype_of(variable)
+        arrays = {r: _aligned(Spec(dtype, regions.shape_of(r))) for r in share}
+
+        def assign() -> None:
+            # Devices that took over one and the same memory would each train in it.
+            unused = dict(arrays)
+            parts = [
+                unused.pop(r) if r in unused else arrays[r].copy()
+                for r in region_of.values()
+            ]
+            places = [(jax.sharding.SingleDeviceSharding(d), True) for d in region_of]
+            variable._value = jax.make_array_from_single_device_arrays(
+                shape, sharding, _put(parts, places)
+            )
+
+        return Incoming(list(arrays.values()), assign)
+
+
+@functools.lru_cache(maxsize=1024)
+def _layout(sharding: Any, shape: Shape) -> tuple[Share, dict[Any, Region]]:
+    """This process's share, and the region on each of its devices."""
+    holders: dict[Region, set[int]] = {}
+    region_of, own = {}, sharding.addressable_devices
+    for device, index in sharding.devices_indices_map(shape).items():
+        axes = zip(index, shape, strict=True)
+        region = tuple(axis.indices(size)[:2] for axis, size in axes)
+        holders.setdefault(region, set()).add(device.process_index)
+        if device in own:
+            region_of[device] = region
+    held = sorted(set(region_of.values()))
+    return {region: tuple(sorted(holders[region])) for region in held}, region_of
+
+
+@functools.lru_cache(maxsize=1024)
+def is_whole_everywhere(sharding: Any, shape: Shape) -> bool:
+    share, everyone = _layout(sharding, shape)[0], jax.process_count()
+    is_whole = sum(map(regions.count, share)) == math.prod(shape)
+    return is_whole and all(len(holders) == everyone for holders in share.values())
+
+
+_JAX, _GLOBAL = _Jax(), _Global()
 
 
 def backend_for(variable: Any) -> Backend | None:
     value = variable._value
     is_usual = isinstance(value, jax.Array) and value.dtype == dtype_of(variable).numpy
-    return _JAX if is_usual else None
+    if not is_usual:
+        return None
+    return _JAX if value.is_fully_addressable else _GLOBAL
 
 
 def to_numpy(value: Any) -> tuple[str, Array]:
@@ -86,6 +149,8 @@ def to_numpy(value: Any) -> tuple[str, Array]:
             f"jax key {jax.random.key_impl(value)}",
             jax.random.key_data(value),
         )
+    if not value.is_fully_addressable:
+        return sort, _GLOBAL.read([HeldArray(value)])[0]
     return sort, np.asarray(value if _is_in_host_memory(value) else _twin(value))
 
 

@@ -1,0 +1,138 @@
+"""Which process writes what, in a collective save.
+
+An engine says who holds each part of a sharded array. Of all else each process has a copy,
+and only checksums tell whether the copies are the same. What is the same is written once, by
+whichever of its holders has the least to write. What differs is written by each.
+"""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from ckptstructs import errors, threads
+from ckptstructs.errors import CheckpointError
+from ckptstructs.formats.bundle import strings
+from ckptstructs.formats.bundle.wire import crc
+from ckptstructs.frameworks.backend import Arrays
+from ckptstructs.frameworks.transfer import Transfer
+from ckptstructs.frameworks.walk import Walk
+from ckptstructs.graph import dtypes, regions
+from ckptstructs.graph.dtypes import Array
+from ckptstructs.graph.nodes import Node, TensorNode, VariableNode
+from ckptstructs.graph.regions import Region
+from ckptstructs.teams import Talk
+
+# Neighbouring shards below this size make one slice. That keeps the index small.
+_JOINED_BELOW_BYTES = 4 << 20
+
+
+@dataclasses.dataclass
+class Division:
+    """This process's part.
+
+    Attributes:
+        whole: The nodes that it writes.
+        slices: The slices that it writes, each as the regions that make it up.
+        differing: The nodes whose values are not the same in all processes.
+    """
+
+    whole: set[Node] = dataclasses.field(default_factory=set)
+    slices: list[tuple[VariableNode, list[Region]]] = dataclasses.field(
+        default_factory=list
+    )
+    differing: set[Node] = dataclasses.field(default_factory=set)
+
+
+def divide(
+    keys: Mapping[TensorNode, str],
+    at_hand: Mapping[Node, Arrays],
+    live: Walk,
+    transfer: Transfer,
+    talk: Talk,
+    folder: str,
+) -> Division:
+    """`at_hand` has the values that have been read already."""
+    nodes = sorted(keys, key=keys.__getitem__)
+    variables = [n for n in nodes if isinstance(n, VariableNode) and n not in at_hand]
+    spread = {n: how for n in variables if (how := transfer.spread(live.objects[n]))}
+    copies = [node for node in variables if node not in spread]
+    sums = {node: _checksum(arrays.items()) for node, arrays in at_hand.items()}
+    for batch in threads.batches([node.size for node in copies]):
+        arrays = transfer.read([live.objects[node] for node in copies[batch]])
+        sums.update(
+            zip(copies[batch], (_checksum([("", a)]) for a in arrays), strict=True)
+        )
+    outline = crc(repr([(keys[n], n in spread) for n in nodes]).encode())
+    numbers, is_one_folder = talk.meet(
+        [outline, folder, [sums.get(n) for n in nodes]], _compare
+    )
+    found = Division(differing={nodes[number] for number in numbers})
+    if not (is_one_folder or spread):
+        return _for_the_chief(nodes, found.differing, talk)
+    found.whole = found.differing | {n for n in at_hand if talk.is_chief}
+    everyone, loads = tuple(range(talk.size)), dict[tuple[int, ...], list[int]]()
+
+    def is_mine(holders: tuple[int, ...], size: int) -> bool:
+        """All of these holders are asked the same in the same order, and so agree."""
+        load = loads.setdefault(holders, [0] * len(holders))
+        lightest = load.index(min(load))
+        load[lightest] += size
+        return holders[lightest] == talk.rank
+
+    for node in sorted(variables, key=lambda node: -node.size):
+        if node in spread:
+            share = spread[node].share(live.objects[node])
+            for holders, held in _slices_in(share, node.dtype.width):
+                if is_mine(holders, sum(map(regions.count, held)) * node.dtype.width):
+                    found.slices.append((node, held))
+        elif node not in found.differing and is_mine(everyone, node.size):
+            found.whole.add(node)
+    return found
+
+
+def _for_the_chief(nodes: Sequence[Node], differing: set[Node], talk: Talk) -> Division:
+    """TensorFlow's own guides give each other worker a folder to throw away."""
+    if differing and talk.is_chief:
+        listed = errors.shortened([node.path for node in nodes if node in differing])
+        errors.warn(
+            f"The processes name different paths, so only the first one saves, and {listed} "
+            "is not kept for the others. Give all the same path."
+        )
+    return Division(set(nodes) if talk.is_chief else set())
+
+
+def _checksum(named: Iterable[tuple[str, Array]]) -> int:
+    total = 0
+    for name, array in named:
+        total = crc(ascii((name, array.dtype, array.shape)).encode(), total)
+        if array.dtype.hasobject:
+            total = crc(strings.encode(dtypes.STRING, array.ravel().tolist())[0], total)
+        else:
+            total = crc(dtypes.bytes_of(array).data, total)
+    return total
+
+
+def _compare(everyones: list[Any]) -> tuple[list[int], bool]:
+    outlines, folders, sums = zip(*everyones, strict=True)
+    for rank, outline in enumerate(outlines):
+        if outline != outlines[0]:
+            raise CheckpointError(
+                f"The root of process {rank} has other paths than that of process 0. In a "
+                "collective save all must have the same. Skip what only some have."
+            )
+    columns = enumerate(zip(*sums, strict=True))
+    return [n for n, column in columns if len(set(column)) > 1], len(set(folders)) == 1
+
+
+def _slices_in(
+    share: Mapping[Region, tuple[int, ...]], width: int
+) -> Iterable[tuple[tuple[int, ...], list[Region]]]:
+    by_holders: dict[tuple[int, ...], list[Region]] = {}
+    for region, holders in share.items():
+        by_holders.setdefault(holders, []).append(region)
+    for holders, held in by_holders.items():
+        is_box = sum(map(regions.count, held)) == regions.count(regions.around(held))
+        if is_box and regions.count(held[0]) * width < _JOINED_BELOW_BYTES:
+            yield holders, held
+        else:
+            yield from ((holders, [region]) for region in held)

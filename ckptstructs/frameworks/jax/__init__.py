@@ -1,0 +1,1 @@
+"""The adapter for JAX. Its modules import JAX, and this does not."""

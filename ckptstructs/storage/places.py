@@ -1,0 +1,89 @@
+"""From a path or a URL, as people give it, to a store."""
+
+import os
+import re
+import warnings
+from pathlib import Path
+from typing import Any, cast
+
+from ckptstructs.errors import ArgumentError
+from ckptstructs.storage.local import LocalStore
+from ckptstructs.storage.store import Store
+
+# Also a `UPath`.
+PathLike = str | os.PathLike[str] | Any
+# A `Path`, or a `UPath`. Only what makes one path of another is used on it.
+Place = Path
+
+# One slash is enough: pathlib folds the two in a URL.
+_URL = re.compile(r"((?:\w+::)*[a-zA-Z][a-zA-Z0-9+.-]+):/(/?)")
+_LOCAL = ("", "file", "local")
+_EXTRAS = {
+    "s3": "s3",
+    "s3a": "s3",
+    "gs": "gcs",
+    "gcs": "gcs",
+    "http": "http",
+    "https": "http",
+}
+
+
+def text_of(path: PathLike) -> str:
+    return str(path) if hasattr(path, "storage_options") else os.fsdecode(path)
+
+
+def resolve(path: PathLike) -> Place:
+    text = text_of(path)
+    if not (url := _URL.match(text)):
+        return Path(text).expanduser()
+    if not url[2]:
+        raise ArgumentError(
+            f"{text} looks like a URL that pathlib has taken a slash from. Pass it as "
+            "text, or as a UPath."
+        )
+    return _of_url(text, url[1], getattr(path, "storage_options", {}))
+
+
+def _of_url(url: str, protocol: str, options: dict[str, Any]) -> Place:
+    import fsspec  # Here, since these are slow to import.
+    from upath import UPath
+
+    try:
+        # This refuses a chain too, whose caches would hide what others write.
+        fsspec.get_filesystem_class(protocol)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".* not explicitly implemented")
+            # A cached listing would hide what another client has written.
+            place = UPath(url, **{**options, "use_listings_cache": False})
+        place.fs  # noqa: B018  Made once, and shared by the paths that come from this.
+    except ImportError as error:
+        extra = _EXTRAS.get(protocol)
+        advice = f"Run: pip install 'ckptstructs[{extra}]'" if extra else str(error)
+        raise ArgumentError(
+            f"{url} needs a package that is missing. {advice}"
+        ) from error
+    except ValueError as error:
+        raise ArgumentError(f"fsspec cannot open the URL {url}: {error}.") from None
+    return Path(place.path) if protocol in _LOCAL else cast(Place, place)
+
+
+def store_of(place: Place) -> Store:
+    """That of the folder in which `place` lies."""
+    if isinstance(place, Path) and not hasattr(place, "storage_options"):
+        return LocalStore(place.parent)
+    from ckptstructs.storage.remote import RemoteStore
+
+    return RemoteStore(place.parent)
+
+
+def is_on_the_web(place: Place) -> bool:
+    """There, files can be read, but neither listed nor written."""
+    return getattr(place, "protocol", "") in ("http", "https")
+
+
+def is_file(place: Place) -> bool:
+    return bool(place.name) and store_of(place).has(place.name)
+
+
+def names_in(folder: Place) -> list[str]:
+    return store_of(folder / "any").names()

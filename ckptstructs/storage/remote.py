@@ -1,0 +1,314 @@
+"""A folder in an fsspec file system, such as a bucket, as a store.
+
+There are no locks and no renames. What makes that safe is that one object is replaced all at
+once, and that a draft's files have names that no other writer uses. A killed upload looks like
+a live one, so only age tells that a file is abandoned.
+"""
+
+import contextlib
+import errno
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from ckptstructs import interrupts, threads
+from ckptstructs.errors import ArgumentError, ReplacedError, WriteError
+from ckptstructs.storage import disk, places
+from ckptstructs.storage.progress import Meter
+from ckptstructs.storage.spool import Spool
+from ckptstructs.storage.store import (
+    MOST_STREAMS,
+    Range,
+    Stat,
+    not_shared_error,
+    write_error,
+)
+
+ABANDONED_AFTER_SECONDS = 24 * 3600
+# Each stream holds a few blocks of this size in memory.
+BLOCK_BYTES = 16 << 20
+_MOST_BLOCKS = 9000  # S3 takes 10,000 for one object.
+_GONE = (404, 410)
+_TIMES = ("LastModified", "mtime", "last_modified", "created")
+
+
+@contextlib.contextmanager
+def _asking(url: Any) -> Iterator[None]:
+    """Whatever a client raises becomes an OSError, which is never taken for damage."""
+    try:
+        yield
+    except MemoryError:
+        raise
+    except FileNotFoundError as error:
+        # Over HTTP, fsspec reports every failure in this way.
+        cause = error.__cause__ if places.is_on_the_web(url) else None
+        if cause and getattr(cause, "status", None) not in _GONE:
+            raise OSError(errno.EIO, str(cause) or repr(cause), str(url)) from error
+        raise FileNotFoundError(errno.ENOENT, str(error), str(url)) from error
+    except OSError as error:
+        if error.errno is not None:
+            raise
+        number = errno.EACCES if isinstance(error, PermissionError) else errno.EIO
+        raise OSError(number, str(error), str(url)) from error
+    except Exception as error:
+        raise OSError(
+            errno.EIO, f"{type(error).__name__}: {error}", str(url)
+        ) from error
+
+
+class RemoteStore:
+    is_remote = True
+
+    def __init__(self, folder: Any) -> None:
+        """`folder` is a `UPath`."""
+        self._folder, self._fs = folder, folder.fs
+        self._spool = Spool()
+        self._listed: dict[str, Stat] = {}
+
+    def names(self) -> list[str]:
+        return sorted(self.stats())
+
+    def stats(self) -> dict[str, Stat]:
+        if places.is_on_the_web(self._folder):
+            return {}
+        try:
+            with _asking(self._folder):
+                listed = self._fs.ls(self._folder.path, detail=True)
+        except FileNotFoundError:
+            return {}
+        self._listed = {
+            path.rpartition("/")[2]: Stat(info["size"], _time_in(info))
+            for info in listed
+            if (path := info["name"].strip("/")) != self._folder.path.strip("/")
+        }
+        return self._listed
+
+    def has(self, name: str) -> bool:
+        try:
+            return bool(_info(self._folder / name))
+        except FileNotFoundError:
+            return False
+
+    def open(self, name: str) -> "_ReadableFile":
+        return _ReadableFile(self._folder / name, self)
+
+    def fetch(self, wanted: Mapping[Any, Sequence[Range]]) -> None:
+        blocks = [
+            (file, at, min(BLOCK_BYTES, offset + size - at))
+            for file, ranges in wanted.items()
+            for offset, size in self._spool.missing(file, ranges)
+            for at in range(offset, offset + size, BLOCK_BYTES)
+        ]
+
+        def download(file: _ReadableFile, offset: int, size: int) -> None:
+            if not self._spool.find(file, offset, size):
+                self._spool.put(file, file.size, *file.download(offset, size))
+            meter.advance(size)
+
+        with Meter("Downloading", sum(size for _, _, size in blocks)) as meter:
+            jobs = [partial(download, *block) for block in blocks]
+            threads.run_queued(jobs, MOST_STREAMS)
+
+    def fetched(self, file: object, offset: int, size: int) -> tuple[int, int] | None:
+        return self._spool.find(file, offset, size)
+
+    def forget(self) -> None:
+        spool, self._spool = self._spool, Spool()
+        spool.close()
+
+    def make(self, *, durable: bool) -> None:
+        """A bucket has no folders, and `makedirs` would make the bucket itself."""
+        if places.is_on_the_web(self._folder):
+            raise ArgumentError(f"Cannot save in {self._folder}: HTTP is for reading.")
+
+    def delete(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError), _asking(self._folder / name):
+            self._fs.rm_file((self._folder / name).path)
+
+    def move(self, names: Sequence[str], folder: str) -> None:
+        for name in names:
+            source, target = self._folder / name, self._folder / folder / name
+            with _asking(source):
+                self._fs.cp_file(source.path, target.path)  # `mv` would expand a `*`.
+        for name in reversed(names):
+            self.delete(name)
+
+    def sole_writer(self, lock: str) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def changing(self, name: str) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def is_changing(self, name: str) -> bool:
+        return True
+
+    def is_abandoned(self, name: str) -> bool:
+        """By the last listing, so that many such files cost no more requests than one."""
+        found = self._listed.get(name) or self.stats().get(name)
+        return bool(found and time.time() - found.modified > ABANDONED_AFTER_SECONDS)
+
+    def streams_for(self, sizes: Sequence[int]) -> int:
+        return max(1, min(MOST_STREAMS, len(sizes), sum(sizes) * 4 // BLOCK_BYTES))
+
+    @contextlib.contextmanager
+    def draft(self, name: str, *, durable: bool, size: int = 0) -> Iterator["_Draft"]:
+        with Meter("Uploading", size) as meter:
+            draft = _Draft(self, self._folder, meter, size)
+            try:
+                yield draft
+            finally:
+                draft.discard()
+
+
+def _info(place: Any) -> dict[str, Any]:
+    with _asking(place):
+        info: dict[str, Any] = place.fs.info(place.path)
+    if info["type"] != "file":
+        raise FileNotFoundError(errno.ENOENT, "It is a folder", str(place))
+    return info
+
+
+def _time_in(info: dict[str, Any]) -> float:
+    """Each file system has its own name for it. A file that tells none counts as new."""
+    found = next(filter(None, map(info.get, _TIMES)), time.time())
+    return float(found.timestamp() if hasattr(found, "timestamp") else found)
+
+
+class _ReadableFile:
+    def __init__(self, place: Any, store: RemoteStore) -> None:
+        self._place, self._store, self._info = place, store, _info(place)
+        if self._info["size"] is None:
+            raise OSError(errno.EIO, "The server does not tell the size of", str(place))
+        self.size: int = self._info["size"]
+
+    def download(self, offset: int, size: int) -> tuple[int, bytes]:
+        """Returns bytes with their offset: a plain web server sends the whole file."""
+        try:
+            with _asking(self._place):
+                data = self._place.fs.cat_file(
+                    self._place.path, start=offset, end=offset + size
+                )
+            if len(data) not in (size, self.size):
+                raise OSError(errno.EIO, "A download ended early", str(self._place))
+        except OSError as error:
+            if self.is_current():
+                raise
+            raise ReplacedError(
+                errno.ENOENT, "Replaced as it was read", str(self._place)
+            ) from error
+        return (offset if len(data) == size else 0), data
+
+    def read_into(self, buffers: Sequence[memoryview], offset: int) -> bool:
+        size = sum(map(len, buffers))
+        if not size or offset + size > self.size:
+            return not size
+        if found := self._store.fetched(self, offset, size):
+            return disk.read_into(found[0], buffers, found[1])
+        start, data = self.download(offset, size)
+        rest = memoryview(data)[offset - start :]
+        for buffer in buffers:
+            buffer[:], rest = rest[: len(buffer)], rest[len(buffer) :]
+        return True
+
+    def is_current(self) -> bool:
+        try:
+            info = _info(self._place)
+        except FileNotFoundError:
+            return False
+        return all(info.get(name) == self._info.get(name) for name in _VERSION_MARKS)
+
+    def close(self) -> None:
+        pass
+
+
+# What S3, GCS, Azure, web servers and fsspec's own file systems tell versions apart by.
+_VERSION_MARKS = (
+    "size",
+    "ETag",
+    "etag",
+    "generation",
+    "Last-Modified",
+    "created",
+    "mtime",
+)
+
+
+class _Draft:
+    def __init__(
+        self, store: RemoteStore, folder: Any, meter: Meter, size: int
+    ) -> None:
+        self._store, self._folder, self._meter = store, folder, meter
+        self._block = max(BLOCK_BYTES, size // _MOST_BLOCKS)
+        self._files: list[_WritableFile] = []
+        self._unwanted: list[str] = []
+
+    def create(self, name: str) -> "_WritableFile":
+        self._unwanted.append(name)
+        self._files.append(_WritableFile(self._folder / name, self._block, self._meter))
+        return self._files[-1]
+
+    def hand_over(self) -> None:
+        self._unwanted = []
+
+    def adopt(self, names: Sequence[str]) -> None:
+        self._unwanted += names
+        if absent := names and set(names).difference(self._store.names()):
+            raise not_shared_error(min(absent), self._folder)
+
+    def publish(self, name: str, content: bytes) -> None:
+        # A request that fails may still have been carried out, so the files must stay.
+        self._unwanted = []
+        try:
+            with _asking(self._folder / name):
+                self._folder.fs.pipe_file((self._folder / name).path, content)
+        except OSError as error:
+            raise WriteError(
+                error.errno,
+                f"Cannot write {self._folder / name}: {error.strerror}. It is whole, "
+                "as it was before or as it was meant to be.",
+            ) from error
+
+    def discard(self) -> None:
+        """What cannot be deleted now goes with a save on another day."""
+        with interrupts.held():
+            for file in self._files:
+                file.abandon()
+            with contextlib.suppress(OSError):
+                for name in self._unwanted:
+                    self._store.delete(name)
+
+
+class _WritableFile:
+    def __init__(self, place: Any, block: int, meter: Meter) -> None:
+        self._place, self._meter = place, meter
+        with self._explaining_failure():
+            self._file = place.fs.open(place.path, "wb", block_size=block)
+
+    def expect(self, size: int) -> None:
+        pass
+
+    def append(self, data: memoryview) -> None:
+        with self._explaining_failure():
+            self._file.write(data)
+        self._meter.advance(len(data))
+
+    def finish(self) -> None:
+        with self._explaining_failure():
+            self._file.close()
+
+    def abandon(self) -> None:
+        """Closing a half-written file would publish it, and so would the collector."""
+        if not self._file.closed:
+            with contextlib.suppress(Exception):
+                self._file.discard()
+            with contextlib.suppress(AttributeError):
+                self._file.closed = True
+
+    @contextlib.contextmanager
+    def _explaining_failure(self) -> Iterator[None]:
+        try:
+            with _asking(self._place):
+                yield
+        except OSError as error:
+            raise write_error(error, self._place.parent) from error
