@@ -30,7 +30,7 @@ class _Load(NamedTuple):
     variable: object
     key: str
     spec: Spec  # The stored shape, in the variable's type.
-    size: int  # That of what this process holds.
+    size: int  # What it counts for in a batch.
     spread: Spread | None
 
 
@@ -52,7 +52,7 @@ def apply(
     }
     first = list(loads.values())
     rest: list[_Load] = []
-    if sum(load.size for load in first) > UNDONE_UP_TO_BYTES:
+    if sum(load.spec.size for load in first) > UNDONE_UP_TO_BYTES:
         inputs, first = derived.inputs(), []
         for ours, load in loads.items():
             is_risky = ours in inputs or transfer.runs_own_code(load.variable)
@@ -100,7 +100,8 @@ def _load_of(variable: object, key: str, spec: Spec, transfer: Transfer) -> _Loa
     if not (spread := transfer.spread(variable)):
         return _Load(variable, key, spec, spec.size, None)
     size = sum(map(regions.count, spread.share(variable))) * spec.dtype.width
-    return _Load(variable, key, spec, size, spread)
+    # More than its share, so that a batch's memory falls as processes are added.
+    return _Load(variable, key, spec, min(spec.size, 4 * size), spread)
 
 
 def _batches(loads: list[_Load]) -> list[list[_Load]]:
