@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from ckptstructs.containers.list import List
     from ckptstructs.containers.mapping import Mapping
     from ckptstructs.containers.unique_names import UniqueNameTracker
+    from ckptstructs.exchange.average import average_weights
+    from ckptstructs.exchange.read import read_weights
     from ckptstructs.formats.dot import dot_graph_from_checkpoint
     from ckptstructs.frameworks.tensorflow.checkpointable import (
         Checkpointable,
@@ -36,6 +38,7 @@ if TYPE_CHECKING:
     from ckptstructs.training.callback import TrainingCheckpoint
     from ckptstructs.training.manager import CheckpointManager
 
+__version__ = "0.2.0"
 __all__ = [
     "ArgumentError",
     "CheckpointError",
@@ -54,12 +57,14 @@ __all__ = [
     "UniqueNameTracker",
     "WriteError",
     "audit",
+    "average_weights",
     "dot_graph_from_checkpoint",
     "list_objects",
     "load_weights",
     "named_layers",
     "named_weights",
     "object_metadata",
+    "read_weights",
     "save_weights",
 ]
 
@@ -77,11 +82,13 @@ _MODULES = {
     "Mapping": "containers.mapping",
     "TrainingCheckpoint": "training.callback",
     "UniqueNameTracker": "containers.unique_names",
+    "average_weights": "exchange.average",
     "dot_graph_from_checkpoint": "formats.dot",
     "load_weights": "checkpoint.load",
     "named_layers": "checkpoint.listing",
     "named_weights": "checkpoint.listing",
     "object_metadata": "checkpoint.load",
+    "read_weights": "exchange.read",
     "save_weights": "checkpoint.save",
     **dict.fromkeys(_OF_TENSORFLOW, "frameworks.tensorflow.checkpointable"),
 }

@@ -1,35 +1,45 @@
 """`load_weights`: open, walk, plan, check, apply."""
 
+import contextlib
 import gc
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
+
+import numpy as np
 
 from ckptstructs import errors
 from ckptstructs.checkpoint import building, check, collector, frozen_weights
 from ckptstructs.checkpoint.apply import apply
 from ckptstructs.errors import LoadReport
 from ckptstructs.formats.bundle import object_graph
+from ckptstructs.formats.foreign.arrays import ArraysFile
 from ckptstructs.formats.opening import opened, retried
 from ckptstructs.formats.weights_file import FileGraph, WeightsFile
 from ckptstructs.frameworks import older_files, workers
 from ckptstructs.frameworks.keras import frozen, layers
-from ckptstructs.frameworks.kinds import Kind
+from ckptstructs.frameworks.kinds import Kind, kind_of
+from ckptstructs.frameworks.python import arrays
 from ckptstructs.frameworks.python.states import Refilled
 from ckptstructs.frameworks.transfer import Transfer
 from ckptstructs.frameworks.walk import Walk
-from ckptstructs.graph import lookup, traversal
+from ckptstructs.graph import dtypes, lookup, traversal
+from ckptstructs.graph.dtypes import Array
 from ckptstructs.graph.lookup import Selector
 from ckptstructs.matching.explain import cautions, mismatch_error
-from ckptstructs.matching.match import Match, Rename
+from ckptstructs.matching.foreign import MATCHES
+from ckptstructs.matching.match import Rename
 from ckptstructs.matching.plan import Plan
 from ckptstructs.storage import places
 from ckptstructs.teams import ALONE, Talk
 
+Source = places.PathLike | Mapping[str, Any]
+
 
 def load_weights(
     root: Any,
-    path: places.PathLike,
+    path: Source,
     *,
     subtree: str | None = None,
     rename: Rename | None = None,
@@ -44,14 +54,14 @@ def load_weights(
     On an error, the root is as it was. The one exception is a load of over 256 MiB in
     which the disk or memory fails half way, and then the error says so.
 
-    It reads the files of `save_weights`, and the object-based checkpoints of
-    TensorFlow 1.x and Keras 2.
+    It reads the files of `save_weights`, any TensorFlow checkpoint, Keras's `.h5` and
+    `.keras` files, and safetensors.
 
     Args:
         root: What `save_weights` takes, with its layers built. An optimizer that is
             not built yet gets built.
-        path: A checkpoint's prefix or one of its files, a folder with a `checkpoint`
-            file, or a SavedModel folder. It may be an fsspec URL.
+        path: A file, a checkpoint's prefix, or a folder that holds one of these. It may
+            be an fsspec URL. Or a dict of arrays, by the paths that `named_weights` gives.
         subtree: The part of the file to load from, such as `"model"`. The file's other
             paths are then relative to it.
         rename: Maps a path in the file, with all under it, to a path in the root. Or
@@ -70,7 +80,7 @@ def load_weights(
     Raises:
         MismatchError: The file does not fit the root.
         CorruptCheckpointError: The file is damaged.
-        CheckpointError: The file has another format, or an argument names nothing.
+        CheckpointError: The file's format is unknown, or an argument names nothing.
         FileNotFoundError: There is no checkpoint at `path`.
     """
     team, skip = (
@@ -79,7 +89,7 @@ def load_weights(
     )
 
     def load() -> LoadReport:
-        with workers.talk_of(team) as talk, opened(path) as file:
+        with workers.talk_of(team) as talk, _opened(path) as file:
             return load_from(
                 file,
                 root,
@@ -173,17 +183,31 @@ def object_metadata(path: places.PathLike) -> Any:
 
 def _graph_of(file: WeightsFile, live: Walk, subtree: str | None) -> FileGraph:
     classes = {type(layer).__name__ for layer in live.objects_of(Kind.LAYER)}
-    saved = file.graph({*classes, *layers.built_in_names()} if classes else ())
-    if saved.is_name_based:
-        raise object_graph.name_based_error(file)
-    if subtree is None:
-        return saved
-    lookup.check_paths([subtree], "subtree")
-    node = lookup.find(saved.root, subtree, disk_names=True)
-    if node is None:
-        raise lookup.no_such_path("subtree", subtree, "the file", saved.root)
-    traversal.settle_paths(node)
-    return saved._replace(root=node)
+    known = {*classes, *layers.built_in_names()} if classes else ()
+    return file.graph(known).within(subtree)
+
+
+def _opened(source: Source) -> AbstractContextManager[WeightsFile]:
+    if not isinstance(source, Mapping):
+        return opened(source)
+    lookup.check_paths(source, "A dict of arrays")
+    return contextlib.nullcontext(
+        ArraysFile({p: _copy(p, v) for p, v in source.items()})
+    )
+
+
+def _copy(path: str, value: Any) -> Array:
+    """The value may be a view of a variable that this very load changes."""
+    if kind_of(value) is Kind.VARIABLE:
+        value = Transfer(value, None).read([value])[0]
+    found = arrays.to_numpy(value)
+    array = np.array(found[1] if found else value, order="C")
+    if not dtypes.of_array(array).is_number:
+        raise TypeError(
+            f"The value for {path!r} is not an array of numbers, but a "
+            f"{type(value).__name__}. Pass a flat dict, as named_weights gives."
+        )
+    return array
 
 
 def _plan(
@@ -198,7 +222,8 @@ def _plan(
     if live.of_kind(Kind.OPTIMIZER):
         frozen.mark_untrained(live)
     paths = lookup.expand(skip, live.root, saved.root, must_match=is_final)
-    match = Match(live.root, saved.root, rename, paths)
+    match = MATCHES[saved.scheme](live.root, saved.root, rename, paths)
+    match.has_loose_slots |= saved.has_loose_slots
     live.locate_variables(match.path_when_saved)
     return Plan(match, is_old_file=not saved.version)
 

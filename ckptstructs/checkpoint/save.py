@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
-from ckptstructs import threads
+from ckptstructs import errors, threads
 from ckptstructs.checkpoint import collector, division, frozen_weights
 from ckptstructs.errors import CheckpointError
 from ckptstructs.formats.bundle import commit, location
@@ -71,6 +71,12 @@ def save_weights(
     """
     with workers.talk_of(workers.together(root, collective=collective)) as talk:
         prefix = location.prefix_to_write(path)
+        if prefix.suffix == ".safetensors":
+            errors.warn(
+                f"{prefix} will be the prefix of a TensorFlow checkpoint, whatever its "
+                "name. For safetensors, save under another name, and then run: "
+                f"ckptstructs convert THAT_NAME {prefix}"
+            )
         captured = capture(
             root, skip, session, skip_frozen=skip_frozen, talk=talk, place=prefix
         )
@@ -108,7 +114,7 @@ def capture(
     talk: Talk = ALONE,
 ) -> Capture:
     live = Walk(root)
-    skipped = _skipped(live.root, skip)
+    skipped = lookup.skipped(live.root, lookup.as_selectors(skip), "the root")
     nodes = traversal.reach(live.root, skipped)
     live.refuse_unsavable(nodes, "save")
     transfer = Transfer(live.first_variable(nodes), session)
@@ -224,15 +230,6 @@ def _read_states(
             live.report(node, str(error) or repr(error), is_error=is_error)
             unread.add(node)
     return found, unread
-
-
-def _skipped(root: Node, skip: Selector | Iterable[Selector]) -> set[Node]:
-    found = set()
-    for path in lookup.expand(lookup.as_selectors(skip), root):
-        if (node := lookup.find(root, path)) is None:
-            raise lookup.no_such_path("skip", path, "the root", root)
-        found.add(node)
-    return found
 
 
 def _refuse_if_unbuilt(live: Walk, nodes: list[Node]) -> None:

@@ -143,12 +143,15 @@ def _rows(
             )
         tensor = child.tensor
         found = statistics.get(tensor.key, {}) if tensor else {}
+        # A name-based variable's slots lie under it, and have rows of their own.
+        values = math.prod(tensor.shape) if tensor else child.values
+        size = tensor.size if tensor else child.size
         yield [
             label,
             str(tensor.shape) if tensor else "",
             tensor.dtype.name if tensor else "",
-            f"{child.values * len(run):,}",
-            output.in_bytes(child.size * len(run)),
+            f"{values * len(run):,}",
+            output.in_bytes(size * len(run)),
             *(_cell(column, found.get(column)) for column in _STATISTICS if statistics),
         ]
         if depth > 1:

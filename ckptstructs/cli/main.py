@@ -8,11 +8,13 @@ import sys
 from collections.abc import Sequence
 from functools import partial
 
+from ckptstructs import __version__
 from ckptstructs.errors import CheckpointError, CorruptCheckpointError
 from ckptstructs.formats.opening import retried
 from ckptstructs.graph import paths
 
-_PATH = "a checkpoint's prefix, one of its files or its folder, also as a URL"
+_PATH = "a file of weights, a checkpoint's prefix, or their folder, also as a URL"
+_DESTINATION = "a name that ends in .safetensors, or else a checkpoint's prefix"
 
 
 def _depth(text: str) -> int:
@@ -30,9 +32,13 @@ def tolerance(text: str) -> float:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="ckptstructs",
-        description="Looks into any TensorFlow checkpoint, without the model's code.",
+        description="Works on TensorFlow checkpoints, Keras's .h5 and .keras files and "
+        "safetensors, without the model's code.",
         epilog="Exits with 0 for fine or the same, 1 for different or damaged, and 2 "
         "for a wrong call or no such file.",
+    )
+    parser.add_argument(
+        "--version", action="version", version=f"%(prog)s {__version__}"
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
@@ -74,6 +80,19 @@ def _parser() -> argparse.ArgumentParser:
         "graph", "print the object graph as DOT, or draw it", "path"
     ).add_argument
     add("-o", "--output", metavar="FILE", help="write a .svg, .png, .pdf or .dot file")
+    add = command("convert", "copy to another format or store", "source").add_argument
+    add("destination", metavar="DESTINATION", help=_DESTINATION)
+    add("--subtree", metavar="PATH", help="copy only this part, as the new root")
+    add(
+        "--skip",
+        metavar="PATH",
+        action="append",
+        default=[],
+        help="leave this part out; may be repeated",
+    )
+    add = command("average", "write the mean of several files").add_argument
+    add("paths", metavar="PATH", nargs="+", help=_PATH)
+    add("-o", "--output", metavar="OUT", required=True, help=_DESTINATION)
     return parser
 
 

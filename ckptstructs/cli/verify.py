@@ -14,6 +14,7 @@ from ckptstructs.formats.run_folder import step_of
 from ckptstructs.formats.weights_file import WeightsFile
 from ckptstructs.graph import paths
 from ckptstructs.graph.dtypes import Sort
+from ckptstructs.storage import places
 
 
 def run(options: argparse.Namespace) -> int:
@@ -43,8 +44,10 @@ def _report(path: str, finite: bool) -> dict[str, Any]:
         "not_finite": [],
     }
     try:
-        found["step"] = step_of(prefix := str(location.prefix_to_read(path)))
-        with opened(prefix) as file:
+        prefix = location.prefix_at(places.resolve(path))
+        found["step"] = prefix and step_of(str(prefix))
+        with opened(prefix or path) as file:
+            found |= {"format": file.format_name, "checksums": file.has_checksums}
             _check(file, found, finite=finite)
     except CorruptCheckpointError as error:
         found["damaged"].append({"path": None, "reason": str(error)})
@@ -68,22 +71,28 @@ def _show(found: dict[str, Any], options: argparse.Namespace) -> None:
     counts = [f"{len(damaged):,} damaged"] + [
         f"{len(not_finite):,} not finite"
     ] * options.finite
-    outcome = (
-        "all intact" + " and finite" * options.finite if is_fine else ", ".join(counts)
-    )
+    fine = "all intact" if found.get("checksums") else "all readable"
+    outcome = fine + " and finite" * options.finite if is_fine else ", ".join(counts)
     summary = [f"{output.counted(found['tensors'], 'tensor')}: {outcome}"] * bool(
         found["tensors"]
     )
+    if found.get("checksums") is False:
+        summary.append(
+            f"{found['format']} has no checksums, so a changed value would go unnoticed."
+        )
     output.show(*[output.table([""] * 3, rows, left=3)] * bool(rows), *summary)
 
 
 def _check(file: WeightsFile, found: dict[str, Any], *, finite: bool) -> None:
+    file.check([])  # A `.keras` file has one checksum for all.
     names = {key: paths.of_key(key) for key in sorted(file.tensors)}
-    found["tensors"] = sum(not catalog.is_description(key) for key in names)
     try:
         names |= {tensor.key: tensor.path for tensor in catalog.tensors_in(file)}
     except CorruptCheckpointError as error:  # The tensors can still be checked, by key.
         found["damaged"].append({"path": None, "reason": str(error)})
+    found["tensors"] = sum(
+        not (catalog.is_description(key) or key in file.descriptions) for key in names
+    )
     keys, sizes = list(names), [file.tensors[key].size for key in names]
     for key in output.with_progress(file.in_turn(keys), sizes, "Verifying"):
         try:

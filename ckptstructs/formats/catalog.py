@@ -1,4 +1,4 @@
-"""The tensors of any TensorFlow checkpoint, by path, without the model's code."""
+"""The tensors of any file of weights, by path, without the model's code."""
 
 from collections import Counter
 from collections.abc import Hashable
@@ -28,15 +28,18 @@ class Tensor(NamedTuple):
     identity: Hashable
 
 
-def tensors_in(file: WeightsFile) -> list[Tensor]:
-    """In the model's own order, and then any that its object graph does not reach."""
+def tensors_in(file: WeightsFile, part: Node | None = None) -> list[Tensor]:
+    """In the model's own order, and then any that its object graph does not reach.
+
+    With a `part` of the file's graph, only those under it.
+    """
     named: dict[str, tuple[str, Hashable]] = {}
-    for node, identity in _identities(file.graph().root).items():
+    for node, identity in identities(part or file.graph().root).items():
         for suffix, key in node.keys.items() if isinstance(node, StoredNode) else ():
             named[key] = (node.path + _shown(suffix), (identity, suffix))
     specs = file.tensors
-    for key in sorted(specs.keys() - named.keys()):
-        if not is_description(key):
+    for key in () if part else sorted(specs.keys() - named.keys()):
+        if not (is_description(key) or key in file.descriptions):
             named[key] = (paths.of_key(key), key)
     return [
         Tensor(path, key, specs[key].dtype, specs[key].shape, specs[key].size, identity)
@@ -46,7 +49,7 @@ def tensors_in(file: WeightsFile) -> list[Tensor]:
 
 def frozen_in(file: WeightsFile) -> dict[Hashable, LeftOutNode]:
     """The weights that the file has only the checksums of, by identity."""
-    found = _identities(file.graph().root).items()
+    found = identities(file.graph().root).items()
     return {key: node for node, key in found if isinstance(node, LeftOutNode)}
 
 
@@ -64,21 +67,22 @@ def is_description(key: str) -> bool:
     )
 
 
-def _identities(root: Node) -> dict[Node, tuple[str, ...]]:
-    identities: dict[Node, tuple[str, ...]] = {}
+def identities(root: Node) -> dict[Node, tuple[str, ...]]:
+    """For each node, what is the same in two runs whose made-up layer names differ."""
+    found: dict[Node, tuple[str, ...]] = {}
     pending: list[tuple[Node, tuple[str, ...]]] = [(root, ())]
     while pending:
-        node, identities[node] = pending.pop()
+        node, found[node] = pending.pop()
         names = _numbers_for_made_up_names(node) if isinstance(node, StackNode) else {}
         pending += [
-            (child, (*identities[node], names.get(child, name)))
+            (child, (*found[node], names.get(child, name)))
             for name, child in reversed(node.children.items())
-            if child.parent is node and child.name == name and child not in identities
+            if child.parent is node and child.name == name and child not in found
         ]
-    for node in [node for node in identities if isinstance(node, OptimizerNode)]:
+    for node in [node for node in found if isinstance(node, OptimizerNode)]:
         for (name, variable), slot in sorted(node.slots.items(), key=lambda s: s[0][0]):
-            identities[slot] = (*identities[node], name, *identities.get(variable, ()))
-    return identities
+            found[slot] = (*found[node], name, *found.get(variable, ()))
+    return found
 
 
 def _numbers_for_made_up_names(model: StackNode) -> dict[Node, str]:

@@ -7,10 +7,12 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ckptstructs.errors import CorruptCheckpointError
-from ckptstructs.graph import regions
+from ckptstructs.graph import lookup, regions
 from ckptstructs.graph.dtypes import Array, Spec
 from ckptstructs.graph.nodes import Node
 from ckptstructs.graph.regions import Region
+from ckptstructs.graph.schemes import Scheme
+from ckptstructs.graph.traversal import settle_paths
 
 
 class FileGraph(NamedTuple):
@@ -18,30 +20,46 @@ class FileGraph(NamedTuple):
 
     Attributes:
         generation: The Keras that ckptstructs wrote it on. None for other writers.
-        is_name_based: Whether it is only the tree of the tensors' names.
         version: That of our format, or 0 for other writers.
+        has_loose_slots: Whether it has optimizer state that it ties to no variable.
     """
 
     root: Node
     generation: int | None = None
-    is_name_based: bool = False
     version: int = 0
+    scheme: Scheme = Scheme.OBJECTS
+    has_loose_slots: bool = False
+
+    def within(self, subtree: str | None) -> FileGraph:
+        """The part at that path, whose nodes' paths then start from there."""
+        if subtree is None:
+            return self
+        lookup.check_paths([subtree], "subtree")
+        node = lookup.find(self.root, subtree, disk_names=True)
+        if node is None:
+            raise lookup.no_such_path("subtree", subtree, "the file", self.root)
+        settle_paths(node)
+        return self._replace(root=node)
 
 
 class WeightsFile(abc.ABC):
     """One version of a file, which stays readable if the file is replaced.
 
-    Every read is checked. Only bytes that are wrong or missing raise
-    `CorruptCheckpointError`: any other failure stays what it is.
+    Every read is checked, as far as the format allows. Only bytes that are wrong or
+    missing raise `CorruptCheckpointError`: any other failure stays what it is.
 
     Attributes:
         name: The file's path, for messages.
         fingerprint: Differs from one version of the file to the next, where that is known.
         tensors: Each tensor's type and shape, by its key in the file.
+        descriptions: Further keys that hold no state, besides those named like ours.
     """
 
     name: str
+    format_name = "TensorFlow checkpoint"
+    has_checksums = True
     fingerprint = 0
+    descriptions: Collection[str] = ()
     tensors: Mapping[str, Spec]
 
     @abc.abstractmethod
@@ -90,6 +108,9 @@ class WeightsFile(abc.ABC):
         array = self.tensors[key].empty()
         self.read_into([key], [array])
         return array
+
+    def close(self) -> None:  # noqa: B027
+        """Lets go of the file."""
 
     def damaged(self, what: str) -> CorruptCheckpointError:
         return CorruptCheckpointError(f"{self.name} is damaged: {what}.")

@@ -1,5 +1,8 @@
 """What the generations of Keras call the same state. Files and live objects share these."""
 
+import re
+from collections.abc import Sequence
+
 # A layer's edge in an old file, and what Keras 3 calls it, where the old is not found.
 RENAMED = {
     "depthwise_kernel": "kernel",
@@ -29,6 +32,33 @@ LAYERS_WITH_STATE = frozenset(
     """.split()  # noqa: SIM905
 )
 
+# What TensorFlow 1's layers called themselves and their variables, and what Keras does.
+TF1_FAMILIES = {
+    "fullyconnected": "dense",
+    "conv": "conv2d",
+    "batchnorm": "batchnormalization",
+    "layernorm": "layernormalization",
+}
+TF1_WEIGHTS = {
+    **dict.fromkeys(("weights", "weight", "W", "w", "filter"), "kernel"),
+    **dict.fromkeys(("biases", "bias_weights", "b"), "bias"),
+    "embedding": "embeddings",
+    "embedding_weights": "embeddings",
+}
+_USUAL_WEIGHTS = {
+    "dense|einsumdense|(depthwise)?conv.d(transpose)?": "kernel bias",
+    "separableconv.d": "depthwise_kernel pointwise_kernel bias",
+    "(conv)?(lstm|gru|simplernn)cell": "kernel recurrent_kernel bias",
+    "embedding": "embeddings",
+    "prelu": "alpha",
+}
+_ALL_WEIGHTS = {
+    "batchnormalization": "gamma beta moving_mean moving_variance",
+    "layernormalization": "gamma beta",
+    "groupnormalization": "gamma beta",
+    "normalization": "adapt_mean adapt_variance count",
+}
+
 # The optimizers whose state means the same in Keras 3 as in an old file.
 RESUMABLE = ("SGD", "Adam", "AdamW", "RMSprop", "Adagrad")
 # An optimizer's indexes into its state, and what it derives from that.
@@ -46,6 +76,26 @@ _LEGACY_SLOTS = {
     "mg": "average_gradients",
     "accumulator": "accumulators",
 }
+
+
+def usual_weights(family: str, shapes: Sequence[tuple[int, ...]]) -> list[str]:
+    """Names to show for the variables that Keras 3 stores by number, or else none.
+
+    A layer whose class is not known is taken for a Dense if it has the shapes of one.
+    """
+    if not family and len(shapes) == 2 and shapes[0][1:][-1:] == shapes[1] != ():
+        family = "dense"
+    if len(names := _ALL_WEIGHTS.get(family, "").split()) == len(shapes):
+        return names
+    for pattern, listed in _USUAL_WEIGHTS.items():
+        if re.fullmatch(pattern, family) and len(listed.split()) >= len(shapes):
+            return listed.split()[: len(shapes)]
+    return []
+
+
+def in_natural_order(name: str) -> list[tuple[int, str]]:
+    """A key that puts `dense_2` before `dense_10`."""
+    return [(len(part) * part.isdecimal(), part) for part in re.split(r"(\d+)", name)]
 
 
 def optimizer_part(attribute: str) -> str:

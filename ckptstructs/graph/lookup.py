@@ -61,6 +61,16 @@ def expand(
     return found
 
 
+def skipped(root: Node, skip: Sequence[Selector], where: str) -> set[Node]:
+    """The nodes that `skip` names. `where` is what to call the root in an error."""
+    found = set()
+    for path in expand(skip, root):
+        if (node := find(root, path)) is None:
+            raise no_such_path("skip", path, where, root)
+        found.add(node)
+    return found
+
+
 def _all_paths(root: Node) -> Iterator[str]:
     """A shared node has one for each edge that leads to it."""
     for node in reach(root):

@@ -65,10 +65,7 @@ class Node:
         self.parent, self.name, self._path = parent, name, path
         self.depth = parent.depth + 1 if parent else 0
         if self.depth > MAX_DEPTH:
-            raise CheckpointError(
-                f"Objects are nested more than {MAX_DEPTH} deep, which is the limit, "
-                f"under {self.path[:80]}..."
-            )
+            check_depth(self.depth, self.path)
 
 
 def _grown(names: Set[str], more: Collection[str]) -> Set[str]:
@@ -146,7 +143,26 @@ class LeftOutNode(StoredNode):
 
 
 class LayerNode(Node):
-    """A Keras layer. In a file, only those of a stack are known to be layers."""
+    """A Keras layer. In an object graph, only those of a stack are known to be layers.
+
+    The attributes below are known only in loading a file that has no object graph. A
+    list, a dict or a scope then counts as a layer too.
+
+    Attributes:
+        family: Its class, as `labels.family_of` gives it, or "".
+        is_live: Whether it is on the model's side.
+        stored_as: Its variables, by their names in Keras 3's files.
+        set_by_hooks: Its other variables, if its own code loads it.
+        is_keyed: Whether it is a dict, or in a file one of our containers.
+        is_ordered: Whether the order of the layers that it holds says what they are.
+        sublayers: The live layers that it holds, in the order in which Keras lists them.
+    """
+
+    family = ""
+    stored_as: Mapping[str, Node] = {}
+    set_by_hooks: Sequence[Node] = ()
+    is_live = is_keyed = is_ordered = False
+    sublayers: Sequence[LayerNode] = ()
 
     label = Label(None)
     is_built = True
@@ -212,6 +228,14 @@ class OptimizerNode(Node):
         self.variable_of = {
             slot: variable for (_, variable), slot in self.slots.items()
         }
+
+
+def check_depth(depth: int, path: str) -> None:
+    if depth > MAX_DEPTH:
+        raise CheckpointError(
+            f"Objects are nested more than {MAX_DEPTH} deep, which is the limit, "
+            f"under {paths.printable(path[:80])}..."
+        )
 
 
 def check_count(count: int) -> None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from ckptstructs.graph.nodes import LayerNode
@@ -37,5 +38,12 @@ class Call(NamedTuple):
         return self.kind in _SYMMETRIC
 
 
+def common_settings(config: Mapping[str, Any]) -> str:
+    """Those that a stored config and a layer's attributes give alike, on any Keras."""
+    values = (config.get(name) for name in _SETTINGS)
+    return repr([list(v) if isinstance(v, list | tuple) else v for v in values])
+
+
+_SETTINGS = ("strides", "pool_size", "dilation_rate", "padding", "go_backwards")
 JOINING = {"Concatenate", "Append", "Dstack", "Hstack", "Stack", "Vstack"}
 _SYMMETRIC = {"Add", "Average", "Maximum", "Minimum", "Multiply"}

@@ -80,6 +80,13 @@ def _cautions(name: str, plan: Plan) -> Iterator[str]:
             "which is which, so they go by position. If they have changed places, "
             "pass rename={...}."
         )
+    optimizers = [n for n in plan.active if isinstance(n, OptimizerNode)]
+    fresh = [node.shown for node in optimizers if node not in plan.match.partners]
+    if fresh and plan.match.has_loose_slots:
+        yield (
+            f"{name} has optimizer state, but does not say which variable each part is "
+            f"for, so {shortened(fresh)} is not loaded. If that is meant, pass it to skip."
+        )
     if reordered := [node.path for node in plan.match.reordered if node in active]:
         yield (
             f"The input of {shortened(reordered)} is concatenated in another order than "
@@ -108,8 +115,8 @@ def _advice(
         positional = [both for both in match.pairs if not contested.isdisjoint(both)]
         yield (
             "These layers have like shapes and no telling names, and may have changed "
-            f"places. If they did, pass {_rename(alternative)}. If not, pass "
-            f"{_rename(positional)}. These are two of the ways: if layers were added or "
+            f"places. If they did, pass {_rename(alternative, None)}. If not, pass "
+            f"{_rename(positional, None)}. These are two of the ways: if layers were added or "
             "removed, skip those, or pair the rest as you know them."
         )
     if plan.ambiguous:
@@ -146,10 +153,12 @@ def _advice(
         )
 
 
-def _rename(pairs: Iterable[tuple[Node, Node]]) -> str:
+def _rename(
+    pairs: Iterable[tuple[Node, Node]], most: int | None = _MOST_SUGGESTED
+) -> str:
     items = [f"{quoted(theirs.path)}: {quoted(ours.path)}" for ours, theirs in pairs]
-    more = ", ..." if items[_MOST_SUGGESTED:] else ""
-    return f"rename={{{', '.join(items[:_MOST_SUGGESTED])}{more}}}"
+    more = ", ..." if most and items[most:] else ""
+    return f"rename={{{', '.join(items[:most])}{more}}}"
 
 
 def _whole_parts(tensors: Sequence[Node], match: Match) -> list[Node]:
@@ -204,7 +213,7 @@ def _likely_subtree(match: Match) -> str | None:
     candidates = [n for n in reach(match.saved)[1:40] if n.depth < 3 and n.children]
 
     def score(node: Node) -> int:
-        trial = Match(match.live, node, {}, [])
+        trial = type(match)(match.live, node, {}, [])
         return len(tensors_among(ours for ours, _ in trial.pairs))
 
     best = max(candidates, key=score, default=None)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from ckptstructs.errors import ArgumentError
 from ckptstructs.graph import keras_names, lookup, paths
@@ -39,7 +40,10 @@ class Match:
         ambiguous: For each model whose layers can be paired in two ways, the other way.
         unsure: Live layers that are paired by position, and may have changed places.
         reordered: Live layers whose input is joined in another order than in the file.
+        has_loose_slots: Whether the file has optimizer state that it ties to no variable.
     """
+
+    has_loose_slots = False
 
     def __init__(
         self, live: Node, saved: Node, rename: Rename, skip: Sequence[str]
@@ -67,7 +71,7 @@ class Match:
         else:
             self._by_function.start(live, saved, rename)
         self._pair_unless_renamed(live, saved)
-        self._waiting_stacks: list[tuple[StackNode, StackNode]] = []
+        self._waiting_stacks: list[tuple[Any, StackNode]] = []
         self._pair_all_below()
         for ours, theirs in self.pairs.copy():
             if isinstance(ours, OptimizerNode) and isinstance(theirs, OptimizerNode):
@@ -231,18 +235,33 @@ class Match:
             self.reordered += wired.reordered_merges()
         else:
             places = {**ours.places, **theirs.places}
-            is_reordered = _is_reordered(ours, theirs)
+            is_reordered = self._are_in_another_order(ours, theirs)
             pairer = stacks.Pairer(
                 ours.is_sequential, self.skipped, places, is_reordered
             )
-            major = pairer.pair(*stacks.unpaired(mine, others, settled))
+            major = self._pair_unwired(pairer, *stacks.unpaired(mine, others, settled))
             minor = pairer.pair(my_minor, other_minor)
         # Which of two seeds a Dropout gets is not worth an error.
         doubts = major.alternative + [p for p in minor.alternative if _is_missed(p[0])]
-        if doubts:
-            self.ambiguous[ours] = doubts
-        self.unsure += major.unsure
-        for pair in major.pairs + minor.pairs:
+        found = stacks.Pairing(major.pairs + minor.pairs, doubts, major.unsure)
+        self._accept_for_stack(ours, found)
+
+    def _pair_unwired(
+        self, pairer: stacks.Pairer, live: list[LayerNode], saved: list[LayerNode]
+    ) -> stacks.Pairing:
+        return pairer.pair(live, saved)
+
+    def _are_in_another_order(self, ours: StackNode, theirs: StackNode) -> bool:
+        return _is_reordered(ours, theirs)
+
+    def _accept_for_stack(self, ours: StackNode, found: stacks.Pairing) -> None:
+        self._accept(ours, found)
+
+    def _accept(self, holder: Node, found: stacks.Pairing) -> None:
+        if found.alternative:
+            self.ambiguous[holder] = found.alternative
+        self.unsure += found.unsure
+        for pair in found.pairs:
             self._pair(*pair)
 
     def _not_renamed(self, model: StackNode) -> list[LayerNode]:

@@ -130,6 +130,12 @@ class _Draft:
         self._names.append(name)
         return self._files[-1]
 
+    @contextlib.contextmanager
+    def only_file(self, name: str) -> Iterator["_WritableFile"]:
+        yield (file := self.create(name))
+        file.finish()
+        self._move([name])
+
     def hand_over(self) -> None:
         self._is_handed_over = True
 
@@ -145,10 +151,13 @@ class _Draft:
         file.finish()
         self._last = name
         for names in filter(None, (others, [name])):
-            for moved in names:
-                os.replace(self.staging / moved, self._folder / moved)
-            if self._durable:
-                disk.flush_path(self._folder, self._folder)
+            self._move(names)
+
+    def _move(self, names: Sequence[str]) -> None:
+        for name in names:
+            os.replace(self.staging / name, self._folder / name)
+        if self._durable:
+            disk.flush_path(self._folder, self._folder)
 
     def discard(self) -> None:
         """Deletes the files, also those already moved, unless the last one was."""

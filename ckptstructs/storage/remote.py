@@ -7,6 +7,7 @@ a live one, so only age tells that a file is abandoned.
 
 import contextlib
 import errno
+import secrets
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -247,6 +248,15 @@ class _Draft:
         self._unwanted.append(name)
         self._files.append(_WritableFile(self._folder / name, self._block, self._meter))
         return self._files[-1]
+
+    @contextlib.contextmanager
+    def only_file(self, name: str) -> Iterator["_WritableFile"]:
+        # Not every file system hides a file that is half written, but a copy is one step.
+        unfinished = self._folder / f".{name}.ckptstructs-{secrets.token_hex(8)}"
+        yield (file := self.create(unfinished.name))
+        file.finish()
+        with _asking(self._folder / name):
+            self._folder.fs.cp_file(unfinished.path, (self._folder / name).path)
 
     def hand_over(self) -> None:
         self._unwanted = []

@@ -46,6 +46,9 @@ class Draft(Protocol):
 
     def create(self, name: str) -> WritableFile: ...
 
+    def only_file(self, name: str) -> AbstractContextManager[WritableFile]:
+        """A file of any size, which takes its place all at once when it is complete."""
+
     def hand_over(self) -> None:
         """Leaves its finished files to the draft of the process that will publish."""
 

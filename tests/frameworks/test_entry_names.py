@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ckptstructs import Mapping
-from ckptstructs.containers.layer.entry_names import entry_name
+from ckptstructs.formats.entry_names import entry_name
 
 PATHS = st.lists(st.text("aA.-_/2eé", max_size=3) | st.text(), min_size=1, max_size=2)
 

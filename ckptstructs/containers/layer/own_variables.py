@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from ckptstructs import errors
-from ckptstructs.containers.layer.entry_names import entry_name
 from ckptstructs.formats.bundle import serialized
+from ckptstructs.formats.entry_names import entry_name
 from ckptstructs.frameworks.kinds import Kind, kind_of
 from ckptstructs.graph import dtypes
 from ckptstructs.graph.dtypes import DType

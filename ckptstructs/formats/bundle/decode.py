@@ -5,8 +5,9 @@ from collections.abc import Collection
 from typing import Any, TypeVar
 
 from ckptstructs.errors import CheckpointError
-from ckptstructs.formats.bundle import keys, object_graph, old_files, protos
+from ckptstructs.formats.bundle import keys, object_graph, old_files, origin, protos
 from ckptstructs.formats.bundle.stack_edges import pop_stack
+from ckptstructs.formats.foreign import scopes
 from ckptstructs.formats.weights_file import FileGraph, WeightsFile
 from ckptstructs.graph import dtypes, labels, paths
 from ckptstructs.graph.dtypes import Spec
@@ -27,36 +28,23 @@ _Notes = dict[str, Any]  # As JSON gives them.
 
 def file_graph(file: WeightsFile, layer_classes: Collection[str]) -> FileGraph:
     if object_graph.is_name_based(file):
-        return FileGraph(_tree_of_names(file), is_name_based=True)
+        return scopes.file_graph(file, layer_classes)
     objects = object_graph.read(file).nodes[:]
     notes = _read_notes(file)
     try:
         nodes = _nodes(file, objects, _noted_nodes(notes) if notes else {})
         root = nodes[0]
         if notes:
-            _apply(notes, nodes)
+            _apply(notes, nodes, layer_classes)
+            graph = FileGraph(root, notes.get("keras"), notes["version"])
+            if origin.NOTE in notes:
+                graph = origin.graph_of(notes[origin.NOTE], root, graph.generation)
         else:
-            root = old_files.modernise(root, layer_classes)
+            graph = FileGraph(old_files.modernise(root, layer_classes))
     except (LookupError, ValueError, AttributeError, TypeError, OverflowError):
         raise file.damaged("its object graph is inconsistent") from None
-    settle_paths(root)
-    return (
-        FileGraph(root, notes.get("keras"), version=notes["version"])
-        if notes
-        else FileGraph(root)
-    )
-
-
-def _tree_of_names(file: WeightsFile) -> Node:
-    root = Node()
-    for key in sorted(file.tensors):  # A name comes before those under it.
-        node = root
-        *scopes, last = key.split("/")
-        for name in scopes:
-            node = node.children.setdefault(name, Node())
-        node.children[last] = StoredNode({"": key}, file.tensors[key])
-    settle_paths(root)
-    return root
+    settle_paths(graph.root)
+    return graph
 
 
 def _read_notes(file: WeightsFile) -> _Notes | None:
@@ -84,7 +72,9 @@ def _noted_nodes(notes: _Notes) -> dict[int, Node]:
         "stacks": StackNode,
         "optimizers": OptimizerNode,
     }
-    found = {int(n): cls() for name, cls in listed.items() for n in notes[name]}
+    layers = notes[origin.NOTE]["layers"] if origin.NOTE in notes else ()
+    found: dict[int, Node] = {int(n): LayerNode() for n in layers}
+    found |= {int(n): cls() for name, cls in listed.items() for n in notes[name]}
     for number, (dtype, shape, checksum) in notes.get("frozen", {}).items():
         spec = Spec(dtypes.named(str(dtype)), tuple(map(int, shape)))
         found[int(number)] = LeftOutNode(spec, int(checksum))
@@ -155,7 +145,7 @@ def _keys_under(key: str, listed: Collection[str]) -> dict[str, str]:
     return found or {k.removeprefix(key): k for k in listed if k.startswith(key)}
 
 
-def _apply(notes: _Notes, nodes: list[Node]) -> None:
+def _apply(notes: _Notes, nodes: list[Node], layer_classes: Collection[str]) -> None:
     def node_at(number: str | int, cls: type[_Node]) -> _Node:
         if not isinstance(node := nodes[int(number)], cls):
             raise TypeError(f"Node {number} is not a {cls.__name__}.")
@@ -165,6 +155,8 @@ def _apply(notes: _Notes, nodes: list[Node]) -> None:
         node_at(number, LayerNode).label = labels.Label(str(name), chosen=True)
     for number, name in notes["generated_names"].items():
         node_at(number, LayerNode).label = labels.of_name(name, None)
+    if origin.NOTE in notes:
+        origin.describe_layers(notes[origin.NOTE], nodes, layer_classes)
     for number, edges in notes["optional"].items():
         node_at(number, Node).optional = frozenset(edges)
     for number, facts in notes["optimizers"].items():

@@ -1,4 +1,4 @@
-"""From a graph of live objects to checkpoint keys and TensorFlow's object graph."""
+"""From a graph of nodes to checkpoint keys and TensorFlow's object graph."""
 
 import json
 from collections.abc import Mapping
@@ -11,6 +11,7 @@ from ckptstructs.graph.nodes import (
     OptimizerNode,
     StackNode,
     StateNode,
+    StoredNode,
     TensorNode,
 )
 from ckptstructs.graph.traversal import holds_required_state
@@ -20,16 +21,19 @@ class Encoding:
     """The keys of the tensors among `nodes`, and the texts that describe them all."""
 
     def __init__(
-        self, nodes: list[Node], generation: int, left_out: Mapping[Node, LeftOutNode]
+        self,
+        nodes: list[Node],
+        generation: int | None,
+        left_out: Mapping[Node, LeftOutNode],
     ) -> None:
         """`nodes` is in the order of `reach`, and `generation` that of their Keras."""
         self.keys: dict[TensorNode, str] = {}
-        self._ids = {node: index for index, node in enumerate(nodes)}
+        self.ids = {node: index for index, node in enumerate(nodes)}
         self._names = {nodes[0]: ""}
         self._root = nodes[0]
         self._graph = protos.Graph()
         self._protos = [self._graph.nodes.add() for _ in nodes]
-        self._notes: dict[str, Any] = {
+        self.notes: dict[str, Any] = {
             "version": keys.FORMAT_VERSION,
             "keras": generation,
             "chosen_names": {},
@@ -48,7 +52,7 @@ class Encoding:
         for node, proto in zip(nodes, self._protos, strict=True):
             if node in left_out and (spec := left_out[node].spec):
                 facts = [spec.dtype.name, spec.shape, left_out[node].checksum]
-                self._notes["frozen"][self._ids[node]] = facts
+                self.notes["frozen"][self.ids[node]] = facts
             elif isinstance(node, TensorNode):
                 self._add_tensor(node, proto)
             elif isinstance(node, OptimizerNode):
@@ -57,11 +61,11 @@ class Encoding:
     def texts(self) -> dict[str, bytes]:
         return {
             keys.GRAPH_KEY: self._graph.SerializeToString(),
-            keys.NOTES_KEY: json.dumps(self._notes, ensure_ascii=False).encode(),
+            keys.NOTES_KEY: json.dumps(self.notes, ensure_ascii=False).encode(),
         }
 
     def _add_edges(self, node: Node) -> None:
-        ids, names, number = self._ids, self._names, self._ids[node]
+        ids, names, number = self.ids, self._names, self.ids[node]
         edges = (
             self._stack_edges(node) if isinstance(node, StackNode) else node.children
         )
@@ -74,36 +78,41 @@ class Encoding:
                 if child not in names:
                     names[child] = above + keys.escape(edge)
         if node.optional and (optional := sorted(node.optional & edges.keys())):
-            self._notes["optional"][number] = optional
+            self.notes["optional"][number] = optional
         if node.lenient and (lenient := sorted(node.lenient & edges.keys())):
-            self._notes["lenient"][number] = lenient
+            self.notes["lenient"][number] = lenient
 
     def _stack_edges(self, node: StackNode) -> dict[str, Node]:
         edges: dict[str, Node] = {}
-        ids = self._ids
-        self._notes["stacks"].append(ids[node])
+        ids = self.ids
+        self.notes["stacks"].append(ids[node])
         for index, (edge, layer) in enumerate(node.stack.items()):
             if layer not in ids:  # It is skipped, but its place guides the others.
                 ids[layer] = len(self._graph.nodes)
                 self._graph.nodes.add()
                 if holds_required_state(layer):
-                    self._notes["skipped_layers"].append(ids[layer])
+                    self.notes["skipped_layers"].append(ids[layer])
+            if layer.is_left_out:
+                self.notes["skipped_layers"].append(ids[layer])
             edges[edge] = edges[f"layer-{index}"] = layer
             kind = "chosen_names" if layer.label.chosen else "generated_names"
-            self._notes[kind][ids[layer]] = layer.label.name
-        self._notes["wiring"][ids[node]] = [
+            self.notes[kind][ids[layer]] = layer.label.name or ""
+        self.notes["wiring"][ids[node]] = [
             [call.layer and ids[call.layer], *call[1:]] for call in node.wiring
         ]
         return edges | {name: node.children[name] for name in node.attribute_names}
 
     def _add_tensor(self, node: TensorNode, proto: protos.Message) -> None:
         attribute = node.attribute if isinstance(node, StateNode) else keys.VALUE
+        full_name = node.path
+        if isinstance(node, StoredNode):
+            attribute, full_name = keys.attribute_of(node.keys), node.full_name
         key = self.keys[node] = f"{self._names[node]}/.ATTRIBUTES/{attribute}"
-        proto.attributes.add(name=attribute, checkpoint_key=key, full_name=node.path)
+        proto.attributes.add(name=attribute, checkpoint_key=key, full_name=full_name)
 
     def _add_optimizer(self, node: OptimizerNode) -> None:
-        ids, names = self._ids, self._names
-        self._notes["optimizers"][ids[node]] = {
+        ids, names = self.ids, self._names
+        self.notes["optimizers"][ids[node]] = {
             "algorithm": node.algorithm,
             "built": node.is_built,
         }

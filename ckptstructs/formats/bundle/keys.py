@@ -1,5 +1,7 @@
 """The names in a checkpoint's object graph, and the keys that are made from them."""
 
+from collections.abc import Mapping
+
 FORMAT_VERSION = 2
 GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 # JSON with what TensorFlow's graph has no field for. Stock readers pass it over.
@@ -18,6 +20,13 @@ SLOTS_EDGE = "slots"
 
 def of_process(rank: int, key: str) -> str:
     return f"_CKPTSTRUCTS_PROCESS/{rank}/{key}"
+
+
+def attribute_of(by_suffix: Mapping[str, str]) -> str:
+    """TensorFlow's name for the values under these keys, such as `table`."""
+    stems = {key.removesuffix(suffix) for suffix, key in by_suffix.items()}
+    _, found, attribute = min(stems).rpartition("/.ATTRIBUTES/")
+    return attribute if found and len(stems) == 1 else VALUE
 
 
 def edge_name(key: str) -> str:

@@ -17,14 +17,8 @@ from ckptstructs.storage.store import read_whole
 
 STATE_FILE = "checkpoint"
 _FILE_SUFFIX = re.compile(rf"(?<=.)(\.index|{files.DATA_SUFFIX})$")
-_CONVERT = "then save it with ckptstructs.save_weights"
-_OTHER_FORMATS = {
-    b"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull` to get the file",
-    b"\x89HDF": f"an HDF5 file. Load it with model.load_weights, {_CONVERT}",
-    b"PK\x03\x04": (
-        f"a .keras or other zip file. Load it with keras.models.load_model, {_CONVERT}"
-    ),
-}
+_MARKERS = (STATE_FILE, "saved_model.pb")
+_POINTER = b"version https://git-lfs"
 
 
 def index_of(prefix: Place) -> Place:
@@ -69,27 +63,25 @@ def prefix_to_write(path: PathLike) -> Place:
     return _without_suffix(given)
 
 
-def prefix_to_read(path: PathLike) -> Place:
-    given = places.resolve(path)
-    prefix = _without_suffix(given)
-    for candidate in dict.fromkeys((given, prefix)):
+def prefix_at(given: Place) -> Place | None:
+    """That of the checkpoint which `given` names, is a file of, or holds."""
+    for candidate in dict.fromkeys((given, _without_suffix(given))):
         if candidate.name and is_file(index_of(candidate)):
             return candidate
-    if found := _prefix_in(given):
-        return found
-    if is_file(given):
-        is_marker = given.name in (STATE_FILE, "saved_model.pb")
-        if is_marker and (found := _prefix_in(given.parent)):
-            return found
-        if not (is_marker or prefix != given):
-            refuse_other_format(given)
-            raise CheckpointError(
-                f"{given} is not a TensorFlow checkpoint, which is an .index file with "
-                ".data files beside it."
-            )
-    if has_lost_its_index(prefix):
-        raise lost_index_error(prefix)
-    raise _not_found(given)
+    found = _prefix_in(given)
+    if not found and given.name in _MARKERS and is_file(given):
+        return _prefix_in(given.parent)
+    return found
+
+
+def is_part_of_one(file: Place) -> bool:
+    """Whether it is named like one of a checkpoint's files."""
+    return file.name in _MARKERS or _without_suffix(file) != file
+
+
+def absence_error(given: Place) -> Exception:
+    prefix = _without_suffix(given)
+    return lost_index_error(prefix) if has_lost_its_index(prefix) else _not_found(given)
 
 
 def start_of(file: Place) -> bytes:
@@ -104,13 +96,12 @@ def start_of(file: Place) -> bytes:
     return b""
 
 
-def refuse_other_format(file: Place) -> None:
-    start = start_of(file)
-    for signature, description in _OTHER_FORMATS.items():
-        if start.startswith(signature):
-            raise CheckpointError(
-                f"{file} is not a TensorFlow checkpoint, but {description}."
-            )
+def refuse_pointer(file: Place) -> None:
+    if start_of(file).startswith(_POINTER):
+        raise CheckpointError(
+            f"{file} is not a checkpoint, but a Git LFS pointer. Run `git lfs pull` to "
+            "get the file."
+        )
 
 
 def _without_suffix(path: Place) -> Place:

@@ -22,17 +22,12 @@ def is_name_based(file: WeightsFile) -> bool:
     )
 
 
-def name_based_error(file: WeightsFile) -> CheckpointError:
-    return CheckpointError(
-        f"{file.name} is a name-based checkpoint, from TensorFlow 1's tf.train.Saver. "
-        "It does not say which object each tensor belongs to. Read it with "
-        "tf.train.load_checkpoint, and assign the tensors by name."
-    )
-
-
 def read(file: WeightsFile, message: protos.Message = protos.Graph) -> protos.Message:
     if is_name_based(file):
-        raise name_based_error(file)
+        raise CheckpointError(
+            f"{file.name} has no object graph: it is name-based, or not a TensorFlow "
+            "checkpoint. load_weights and read_weights read it all the same."
+        )
     if GRAPH_KEY not in file.tensors:
         raise file.damaged("its index has lost the object graph")
     check_count(len(file.tensors))

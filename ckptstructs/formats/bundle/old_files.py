@@ -96,7 +96,7 @@ def _mark_optional(node: Node) -> None:
         for name, child in node.children.items()
         if (name in _BOOKKEEPING and _is_bookkeeping(name, node))
         or (exported and name in _EXPORT_INDEXES)
-        or _is_metric(child)
+        or is_metric(child)
     )
 
 
@@ -104,7 +104,7 @@ def _is_bookkeeping(name: str, owner: Node) -> bool:
     return name not in keras_names.LOOKUP_SCRATCH or "lookup_table" in owner.children
 
 
-def _is_metric(node: Node) -> bool:
+def is_metric(node: Node) -> bool:
     edges = {
         name
         for name, child in node.children.items()

@@ -59,7 +59,7 @@ class Reader(WeightsFile):
                 self.close()
                 raise
         except Malformed as error:
-            location.refuse_other_format(location.index_of(prefix))
+            location.refuse_pointer(location.index_of(prefix))
             raise self.damaged(
                 f"{prefix.name}.index cannot be read ({error})"
             ) from None
@@ -310,7 +310,7 @@ class Reader(WeightsFile):
 
     def _wrong_bytes(self, key: str, entry: Entry, fault: str) -> CheckpointError:
         name = self._version.name_of(entry.shard)
-        location.refuse_other_format(self._prefix.parent / name)
+        location.refuse_pointer(self._prefix.parent / name)
         return self._unreadable(key, f"{fault} {name}")
 
     def _unreadable(self, key: str, reason: object) -> CheckpointError:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -27,6 +27,31 @@ def states_of(owner: Any) -> dict[str, "_Hooked"]:
     if has_assets:
         found[ASSETS] = Assets(owner)
     return found
+
+
+def loads_itself(owner: Any) -> bool:
+    """Whether Keras's file may hold more for it than its variables as they are."""
+    saves_assets = getattr(type(owner), "save_assets", None)
+    is_base = getattr(saves_assets, "__qualname__", "Layer.").startswith("Layer.")
+    return any(_own_hooks(type(owner))) or not is_base
+
+
+def store_if_possible(owner: Any, store: dict[str, Any]) -> None:
+    # A fresh layer may have nothing to save yet. What it leaves out counts as missing.
+    with contextlib.suppress(Exception):
+        owner.save_own_variables(store)
+
+
+def objection_to_assets(owner: Any, names: Iterable[str]) -> str | None:
+    if not hasattr(owner, "load_assets"):
+        return "cannot be loaded: its layer has no load_assets"
+    for name in names:
+        parts = PurePosixPath(name).parts
+        if not parts or name.startswith("/") or ".." in parts or "\0" in name:
+            return (
+                f"has an asset named {name!r} in the file, which would leave its folder"
+            )
+    return None
 
 
 def _is_stock(method: Any) -> bool:
@@ -160,16 +185,10 @@ class Assets(_Hooked):
     def objection(self, arrays: Arrays, session: Any) -> str | None:
         if reason := super().objection(arrays, session):
             return reason
-        if not hasattr(self.owner, "load_assets"):
-            return "cannot be loaded: its layer has no load_assets"
         files = snapshot.decode(arrays)
         if not isinstance(files, dict):
             return "is other state in the file than assets"
-        for name in map(str, files):
-            parts = PurePosixPath(name).parts
-            if not parts or name.startswith("/") or ".." in parts or "\0" in name:
-                return f"has an asset named {name!r} in the file, which would leave its folder"
-        return None
+        return objection_to_assets(self.owner, map(str, files))
 
     def _restore(self, state: dict[str, bytes]) -> None:
         if state == self._present():

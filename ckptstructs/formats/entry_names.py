@@ -2,6 +2,8 @@
 
 import hashlib
 import re
+import urllib.parse
+from collections.abc import Iterable
 
 # No real attribute of a layer starts like this.
 _PREFIX = "key_"
@@ -15,6 +17,15 @@ def entry_name(*path: str) -> str:
     if len(name) > _LONGEST:
         return f"{name[:48]}--{hashlib.sha256(name.encode()).hexdigest()}"
     return name
+
+
+def path_of(name: str, contents: Iterable[str]) -> list[str]:
+    """The other way round. A name that was cut short is sought among the `contents`."""
+    if "--" in name:
+        known = (path for key in contents for path in ([key], key.split("/")))
+        return next((path for path in known if entry_name(*path) == name), [name])
+    escaped = name.removeprefix(_PREFIX).replace("-", "%").split(".")
+    return [urllib.parse.unquote(key) for key in escaped]
 
 
 def _escape(match: re.Match[str]) -> str:

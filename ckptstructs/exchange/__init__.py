@@ -1,0 +1,1 @@
+"""Reads, converts and averages files of weights, with no model and no framework."""

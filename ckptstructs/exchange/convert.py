@@ -1,0 +1,22 @@
+"""Copies a file of weights, or a part of it, into another format or store."""
+
+from collections.abc import Sequence
+
+from ckptstructs.exchange import copying
+from ckptstructs.formats.opening import opened
+from ckptstructs.storage.places import PathLike
+
+
+def convert(
+    source: PathLike, destination: PathLike, subtree: str | None, skip: Sequence[str]
+) -> copying.Copied:
+    with opened(source) as file:
+        place = copying.place_to_write(destination, [file])
+        file.check([])  # A `.keras` file has one checksum for all.
+        return copying.copy(
+            file,
+            place,
+            lambda keys: map(file.read, file.in_turn(keys)),
+            subtree=subtree,
+            skip=skip,
+        )

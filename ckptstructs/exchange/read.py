@@ -1,0 +1,70 @@
+"""`read_weights`: any file of weights as a mapping of paths to arrays."""
+
+from __future__ import annotations
+
+import difflib
+import weakref
+from collections.abc import Iterator, Mapping
+
+from ckptstructs.formats import catalog
+from ckptstructs.formats.opening import open_file, retried
+from ckptstructs.graph.dtypes import Array
+from ckptstructs.storage.places import PathLike
+
+
+def read_weights(path: PathLike, *, subtree: str | None = None) -> Weights:
+    """Opens a file of weights as a read-only mapping of paths to NumPy arrays.
+
+    The paths are those that `ckptstructs inspect` shows. A tensor is read each time that
+    it is asked for, and text comes as an array of `bytes`. No framework is imported.
+
+    Args:
+        path: A file in any form that `load_weights` takes.
+        subtree: The part of the file to show, such as `"model"`. Paths start from there.
+
+    Returns:
+        The mapping. It holds the file open until its `with` block ends, or it is freed.
+    """
+    return retried(lambda: Weights(path, subtree))
+
+
+class Weights(Mapping[str, Array]):
+    def __init__(self, path: PathLike, subtree: str | None) -> None:
+        self._file = file = open_file(path)
+        self._closer = weakref.finalize(self, file.close)
+        try:
+            part = None if subtree is None else file.graph().within(subtree).root
+            self._keys = {t.path: t.key for t in catalog.tensors_in(file, part)}
+        except BaseException:
+            self.close()
+            raise
+
+    def __getitem__(self, path: str) -> Array:
+        if path not in self._keys:
+            close = difflib.get_close_matches(str(path), self._keys, n=3)
+            advice = f" Did you mean {' or '.join(map(repr, close))}?" * bool(close)
+            raise KeyError(f"{self._file.name} has no tensor {path!r}.{advice}")
+        if not self._closer.alive:
+            raise ValueError(f"{self._file.name} has been closed.")
+        return self._file.read(next(self._file.in_turn([self._keys[path]])))
+
+    def __contains__(self, path: object) -> bool:
+        return path in self._keys
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._keys)
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def __repr__(self) -> str:
+        return f"<{len(self):,} tensors in {self._file.name}>"
+
+    def close(self) -> None:
+        self._closer()
+
+    def __enter__(self) -> Weights:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

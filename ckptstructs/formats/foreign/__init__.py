@@ -1,0 +1,1 @@
+"""The formats of other writers, which we read: one module for each."""

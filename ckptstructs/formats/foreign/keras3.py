@@ -1,0 +1,195 @@
+"""The layout of Keras 3's files: attributes, and under them classes and positions."""
+
+import json
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+from ckptstructs.formats import entry_names
+from ckptstructs.formats.foreign import keras_config, trees
+from ckptstructs.formats.foreign.base import ForeignFile
+from ckptstructs.formats.foreign.hdf5 import Contents
+from ckptstructs.formats.weights_file import FileGraph
+from ckptstructs.graph import keras_names, labels
+from ckptstructs.graph.dtypes import Sort
+from ckptstructs.graph.nodes import LayerNode, Node, StackNode, StoredNode, check_depth
+from ckptstructs.graph.schemes import ASSETS, Scheme
+from ckptstructs.graph.traversal import settle_paths
+
+_VARS, _CONTENTS = "vars", "contents"
+_LAYERS = ("layers", "_layer_checkpoint_dependencies")
+# What `compile` adds to a model.
+_COMPILED = {"optimizer", "metrics", "_metrics", "compiled_metrics", "compiled_loss"}
+
+
+class _Group:
+    def __init__(self) -> None:
+        self.groups: dict[str, _Group] = {}
+        self.tensors: dict[str, str] = {}
+        self.name: str | None = None
+
+    def at(self, path: str) -> "_Group":
+        group, names = self, path.replace("\\", "/").split("/")  # As Windows wrote it.
+        check_depth(len(names), path)
+        for name in filter(None, names):
+            group = group.groups.setdefault(name, _Group())
+        return group
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """The keys of its own tensors, by the names that its layer gave them."""
+        found: dict[str, str] = {}
+        pending = [("", self.groups.get(_VARS, _Group()))]
+        for above, group in pending:
+            found |= {above + name: key for name, key in group.tensors.items()}
+            pending += [(f"{above}{n}/", inner) for n, inner in group.groups.items()]
+        return dict(sorted(found.items(), key=lambda named: (len(named[0]), named[0])))
+
+
+def is_one(parts: Iterable[Contents]) -> bool:
+    return any(name.endswith(_VARS) for part in parts for name in part.groups)
+
+
+class Keras3Layout:
+    def __init__(
+        self,
+        file: ForeignFile,
+        parts: Iterable[Contents],
+        config: Any = None,
+        assets: Mapping[str, str] = {},
+    ) -> None:
+        """`assets` has the keys of the files that layers wrote, by their paths."""
+        self._file, self._config, self._root = file, config, _Group()
+        self._families: Collection[str] = ()
+        self._has_optimizer = False
+        for part in parts:
+            for path in part.groups:
+                above, _, name = path.rpartition("/")
+                self._root.at(path)
+                if name == _VARS:
+                    group = self._root.at(above)
+                    group.name = group.name or part.text(path, "name")
+        for key in file.tensors.keys() - assets.values():
+            above, _, name = key.rpartition("/")
+            self._root.at(above).tensors[name] = key
+        self._assets: dict[_Group, dict[str, str]] = {}
+        for path, key in assets.items():
+            group, names = self._root, path.split("/")
+            while names[1:] and names[0] in group.groups:
+                group = group.groups[names.pop(0)]
+            self._assets.setdefault(group, {})["/" + "/".join(names)] = key
+        found = list(keras_config.stacks_in(config))
+        counts = Counter(name for name, _ in found)
+        self._configs = {name: inner for name, inner in found if counts[name] == 1}
+
+    def graph(self, layer_classes: Collection[str]) -> FileGraph:
+        self._families = trees.families_of(layer_classes)
+        root = self._node(self._root, config=self._config)
+        settle_paths(root)
+        return FileGraph(
+            root, scheme=Scheme.KERAS_3, has_loose_slots=self._has_optimizer
+        )
+
+    def _node(
+        self,
+        group: _Group,
+        entry: str = "",
+        name: str | None = None,
+        config: Any = None,
+    ) -> LayerNode:
+        """`entry` is its key in a list, such as `dense_1`, which tells its class."""
+        is_list = _VARS not in group.groups and not self._has_attributes(group)
+        listed = (
+            group
+            if is_list
+            else next(filter(None, map(group.groups.get, _LAYERS)), None)
+        )
+        node = StackNode() if listed else LayerNode()
+        name = name or group.name or entry
+        node.family = labels.of_name(entry, None).family or ""
+        if name:
+            own = {node.family, "input"} if entry else self._families
+            node.label = trees.label(name, own)
+            node.family = node.family or node.label.family or ""
+        if _CONTENTS in group.variables:
+            self._add_entries(node, group)
+        elif not is_list:
+            self._add_variables(node, group.variables)
+            self._add_attributes(node, group)
+        if files := self._assets.get(group):
+            node.children[ASSETS] = StoredNode(files, None)
+        if listed and isinstance(node, StackNode):
+            self._stack(node, listed, config or self._configs.get(name))
+        return node
+
+    @staticmethod
+    def _has_attributes(group: _Group) -> bool:
+        """A shard leaves out the `vars` of a model that has no variables of its own."""
+        return not group.groups.keys().isdisjoint(_LAYERS)
+
+    def _add_variables(self, node: LayerNode, variables: dict[str, str]) -> None:
+        tensors = self._file.tensors
+        shapes = [tensors[key].shape for key in variables.values()]
+        is_quantized = any(tensors[key].dtype.width == 1 for key in variables.values())
+        usual = [] if is_quantized else keras_names.usual_weights(node.family, shapes)
+        is_numbered = list(variables) == list(map(str, range(len(usual))))
+        edges = usual if is_numbered else list(variables)
+        node.stored_as = {n: trees.stored(key, tensors) for n, key in variables.items()}
+        node.children.update(zip(edges, node.stored_as.values(), strict=True))
+
+    def _add_attributes(self, node: LayerNode, group: _Group) -> None:
+        for name, inner in group.groups.items():
+            if name == _VARS or name in _LAYERS:
+                continue
+            child = node.children[name] = self._node(inner)
+            is_optimizer = name == "optimizer" or self._counts_steps(child, name)
+            self._has_optimizer |= is_optimizer and len(child.children) > 2
+            if is_optimizer or name in _COMPILED:
+                node.excuse(name)
+
+    def _counts_steps(self, node: LayerNode, attribute: str) -> bool:
+        """Whether it is an optimizer under another attribute, as in a GAN."""
+        first = node.children.get("0")
+        spec = first.spec if isinstance(first, StoredNode) else None
+        is_count = spec and not spec.shape and spec.dtype.sort is Sort.INTEGER
+        return bool(is_count) and "opt" in attribute.lower()
+
+    def _add_entries(self, node: LayerNode, group: _Group) -> None:
+        """Those of one of our containers, which stores them by key."""
+        variables = group.variables
+        with self._file.parsing("the keys of a container"):
+            key = variables.pop(_CONTENTS)
+            keys = json.loads(self._file.read(key).tobytes())
+            self._file.descriptions.add(key)
+            entries: dict[str, Node] = {
+                name: trees.stored(key, self._file.tensors)
+                for name, key in variables.items()
+            }
+            entries |= {n: self._node(g) for n, g in group.groups.items() if n != _VARS}
+            paths = {name: entry_names.path_of(name, keys) for name in entries}
+        # In the order of the keys, as far as the file tells it.
+        for name in sorted(entries, key=lambda n: [(len(k), k) for k in paths[n]]):
+            trees.grow(node, paths[name], entries[name], ())
+        node.is_keyed = True
+
+    def _stack(self, model: StackNode, listed: _Group, config: Any) -> None:
+        counts, layers = Counter[str](), dict[str, LayerNode]()
+        groups = {_class_and_number(entry): entry for entry in listed.groups}
+        for inner in (e for e in keras_config.entries(config) if e.is_layer):
+            cls = inner.cls.replace("_", "").lower()
+            entry = groups.pop((cls, counts[cls]), None)
+            counts[cls] += 1
+            group = listed.groups[entry] if entry else _Group()
+            layers[inner.name] = self._node(
+                group, entry or cls, inner.name, inner.whole
+            )
+        others = [self._node(listed.groups[e], e) for _, e in sorted(groups.items())]
+        trees.stack(model, [*layers.values(), *others])
+        if layers and not any(other.children for other in others):
+            model.wiring = keras_config.wiring(config, layers)
+
+
+def _class_and_number(entry: str) -> tuple[str, int]:
+    stem, _, number = entry.rpartition("_")
+    stem, number = (stem, number) if stem and number.isdecimal() else (entry, "0")
+    return stem.replace("_", "").lower(), int(number[:9])

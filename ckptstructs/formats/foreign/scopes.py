@@ -1,0 +1,50 @@
+"""TensorFlow 1's name-based checkpoints, whose scopes we read as layers."""
+
+import re
+from collections.abc import Collection
+
+from ckptstructs.formats.foreign import trees
+from ckptstructs.formats.weights_file import FileGraph, WeightsFile
+from ckptstructs.graph import keras_names
+from ckptstructs.graph.nodes import LayerNode, Node, StoredNode
+from ckptstructs.graph.schemes import Scheme
+from ckptstructs.graph.traversal import reach, settle_paths
+
+_COUNTER = re.compile(r"(global_step|beta[12]_power)(_\d+)?")
+
+
+def file_graph(file: WeightsFile, layer_classes: Collection[str]) -> FileGraph:
+    root = LayerNode()
+    families = {*trees.families_of(layer_classes), *keras_names.TF1_FAMILIES}
+    for key in sorted(file.tensors):
+        trees.grow(root, key.split("/"), trees.stored(key, file.tensors), families)
+    has_slots = False
+    for node in reach(root):
+        # Nothing but a slot or a moving average is named after a variable.
+        if isinstance(node, StoredNode):
+            node.excuse(*node.children)
+            has_slots |= bool(node.children)
+        node.excuse(*filter(_COUNTER.fullmatch, node.children))
+    has_slots |= _excuse_slots_in_scopes(root)
+    settle_paths(root)
+    return FileGraph(root, scheme=Scheme.SCOPES, has_loose_slots=has_slots)
+
+
+def _excuse_slots_in_scopes(root: Node) -> bool:
+    """An optimizer that is made in a scope puts it before each name: `train/fc/w/Adam`."""
+    found = False
+    pending: list[tuple[Node, tuple[str, ...]]] = [(root, ())]
+    variables: dict[tuple[str, ...], tuple[Node, StoredNode]] = {}
+    for node, names in pending:
+        for name, child in node.children.items():
+            pending.append((child, (*names, name)))
+            if isinstance(child, StoredNode):
+                variables[(*names, name)] = (node, child)
+    for names, (parent, slot) in variables.items():
+        served = (variables.get(names[start:-1]) for start in range(1, len(names) - 1))
+        if names[-1][:1].isupper() and any(
+            v and v[1].shape == slot.shape for v in served
+        ):
+            parent.excuse(names[-1])
+            found = True
+    return found
