@@ -19,6 +19,8 @@ from ckptstructs.graph.traversal import reach
 from ckptstructs.storage import places
 from ckptstructs.storage.places import PathLike, Place
 
+# Small tensors go together, and a large one alone.
+_BATCH_BYTES = 8 << 20
 # Gives the values for these keys of the file, in turn.
 Values = Callable[[Sequence[str]], Iterable[Array]]
 
@@ -121,7 +123,7 @@ def _write_bundle(
 
     def batches() -> Iterator[list[Tensor]]:
         arrays, listed = iter(values(list(old_keys.values()))), list(specs.items())
-        for part in threads.batches(sizes, room_for_two=False):
+        for part in threads.batches(sizes, room_for_two=False, most_bytes=_BATCH_BYTES):
             yield [Tensor(key, spec.dtype, next(arrays)) for key, spec in listed[part]]
 
     commit.write(prefix, batches(), sizes, texts, durable=True)

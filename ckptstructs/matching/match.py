@@ -40,6 +40,7 @@ class Match:
         ambiguous: For each model whose layers can be paired in two ways, the other way.
         unsure: Live layers that are paired by position, and may have changed places.
         reordered: Live layers whose input is joined in another order than in the file.
+        set_by_hooks: Live variables that their layers' own code loads.
         has_loose_slots: Whether the file has optimizer state that it ties to no variable.
     """
 
@@ -54,6 +55,7 @@ class Match:
         self.ambiguous: dict[Node, Pairs] = {}
         self.unsure: list[Node] = []
         self.reordered: list[Node] = []
+        self.set_by_hooks: list[Node] = []
         self._unnamed: dict[Node | None, set[LayerNode]] = {}
         named = [self._find_skipped(path) for path in skip]
         self.skipped = {node for ours, theirs in named if (node := ours or theirs)}

@@ -69,7 +69,8 @@ class Plan:
                 self.mismatched[ours] = problem
 
         self._used = {*self.loads, *(n for nodes in self.loads.values() for n in nodes)}
-        self._used.update(self.bases, self.bases.values())
+        self._by_hooks = [node for node in match.set_by_hooks if node in in_play]
+        self._used.update(self.bases, self.bases.values(), self._by_hooks)
         self.one_sided: list[TensorNode] = []
         self.missing = self._unmatched(self.active, skipped | self._idle)
         excused = skipped | self._spare_optimizers() | self._idle
@@ -244,7 +245,7 @@ class Plan:
         ]
         undecided = [ours for pairs in self.ambiguous.values() for ours, _ in pairs]
         return LoadReport(
-            loaded=[] if failed else [node.path for node in self.loads],
+            loaded=[] if failed else [n.path for n in (*self.loads, *self._by_hooks)],
             missing=[node.path for node in self.missing],
             unused=[self.file_path(node) for node in self.unused],
             mismatched=[node.path for node in (*self.mismatched, *undecided)],

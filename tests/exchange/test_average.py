@@ -179,7 +179,7 @@ def test_adapters_are_averaged_only_over_one_base(tmp_path):
     def over(base):
         return built(Net(Mapping({"base": base, "adapter": scrambled(built(dense()))})))
 
-    base, other = (randomised(Net([dense()], trainable=False)) for _ in "ab")
+    base, other = (randomised(Net([dense()])) for _ in "ab")
     base.trainable = other.trainable = False
     models, target = [over(base), over(base)], over(base)
 

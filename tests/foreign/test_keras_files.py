@@ -1,5 +1,6 @@
 """Keras's own files load into the right place, or raise."""
 
+import os
 import random
 
 import numpy as np
@@ -27,12 +28,14 @@ from tests.foreign.writers import (
 from tests.support import (
     KERAS_3,
     WIDTH,
+    Block,
     Net,
     X,
     Y,
     assert_same,
     built,
     dense,
+    forward,
     keras,
     needs_keras_3,
     needs_tensorflow,
@@ -42,6 +45,7 @@ from tests.support import (
 )
 
 pytestmark = pytest.mark.stack
+ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "8"))
 
 
 @pytest.fixture(params=["as written", "converted"])
@@ -168,6 +172,62 @@ def test_a_plain_list_goes_by_position(given, tmp_path):
     assert_same(source, target)
 
 
+class Holder(keras.Model):
+    def __init__(self, attributes):
+        super().__init__()
+        self.order = " ".join(attributes)
+        for name, part in attributes.items():
+            setattr(self, name, part)
+
+    def call(self, x):
+        return forward([getattr(self, name) for name in self.order.split()], x)
+
+
+def random_part(rng, depth, sequence=list):
+    def parts(plain=list):
+        return [random_part(rng, depth - 1, plain) for _ in range(rng.randint(1, 3))]
+
+    def keyed(names, plain=list):
+        return dict(zip(rng.sample(names, 3), parts(plain), strict=False))
+
+    def layers():
+        return [
+            dense(name=f"n{rng.getrandbits(30)}") if named else dense() for _ in "ab"
+        ]
+
+    named = rng.random() < 0.3
+    makers = [
+        lambda: layers()[0],
+        keras.layers.BatchNormalization,
+        lambda: keras.Sequential(layers()),
+        lambda: sequence(parts(sequence)),
+        lambda: List(parts(List)),
+        lambda: Mapping(keyed(["a", "b", "c"], List)),
+        lambda: Block(parts()),
+        # Keras visits attributes in alphabetical order, with `layers` among them.
+        lambda: Holder(keyed(["body", "head", "tail", "_hidden"])),
+    ]
+    return rng.choice(makers if depth else makers[:3])()
+
+
+@each([name for name in FOR_SUBCLASSES if name != "keras"])
+def test_a_twin_of_any_structure_is_loaded_rightly_or_refused(write, given, tmp_path):
+    loaded = 0
+    for seed in range(ROUNDS):
+        source, target = (
+            built(Net([random_part(random.Random(seed), 3), dense()])) for _ in "ab"
+        )
+        try:
+            load_weights(target, given(write(scrambled(source), tmp_path)))
+        except MismatchError as error:
+            assert "rename=" in str(error), seed  # noqa: PT017
+            continue
+        loaded += 1
+        assert numbers(target.weights) == numbers(source.weights), seed
+
+    assert loaded >= ROUNDS // 2
+
+
 @each()
 def test_another_shape_changes_nothing(write, tmp_path):
     def make(units):
@@ -185,9 +245,13 @@ def test_another_shape_changes_nothing(write, tmp_path):
     assert numbers(target.weights) == numbers(source.weights)[:2] + before[2:]
 
 
-def compiled():
+def with_dropout():
     layers = [dense(), keras.layers.Dropout(0.5), keras.layers.Dense(WIDTH)]
-    model = keras.Sequential([keras.Input((WIDTH,)), *layers])
+    return keras.Sequential([keras.Input((WIDTH,)), *layers])
+
+
+def compiled():
+    model = with_dropout()
     model.compile(keras.optimizers.Adam(), "mse", metrics=["mae"])
     return model
 
@@ -209,7 +273,7 @@ def test_slots_that_are_tied_to_no_variable_are_ignored_with_a_warning(given, tm
 def test_a_root_with_no_optimizer_gets_no_warning(tmp_path):
     source = scrambled(compiled())
     source.fit(X, Y, verbose=0)
-    target = keras.models.clone_model(source)
+    target = with_dropout()
 
     load_weights(target, WRITERS["keras"](source, tmp_path))
 

@@ -36,7 +36,7 @@ def add_notes(encoding: Encoding, graph: FileGraph) -> None:
     notes["places"] = {
         ids[model]: {ids[layer]: place for layer, place in model.places.items()}
         for model in layers
-        if isinstance(model, StackNode)
+        if isinstance(model, StackNode) and model.places
     }
 
 

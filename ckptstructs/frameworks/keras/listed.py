@@ -120,10 +120,14 @@ def _replace_states(live: Walk, node: LayerNode, owner: Any) -> None:
         if isinstance(node.children.get(name), StateNode)
     ]
     states = [live.states[node.children[name]] for name in names]
-    is_missed = not node.lenient.isdisjoint(names)
+    # A vocabulary that the constructor was not given is among the assets.
+    has_assets = hooks.ASSETS in names or (
+        "vocabulary" in names and owner.input_vocabulary is None
+    )
+    is_missed = has_assets or not node.lenient.isdisjoint(names)
     for name in names:
         del node.children[name]
-    live.attach(node, HOOKS, StoredByHooks(owner, states))
+    live.attach(node, HOOKS, StoredByHooks(owner, states, has_assets))
     node.lenient = node.lenient - {HOOKS}
     node.excuse(HOOKS, with_warning=is_missed)
 

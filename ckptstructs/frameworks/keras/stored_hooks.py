@@ -15,10 +15,10 @@ _VARIABLES, _ASSETS = "/vars/", "/assets/"
 class StoredByHooks(State):
     reads_variables = True
 
-    def __init__(self, owner: Any, parts: Sequence[State]) -> None:
+    def __init__(self, owner: Any, parts: Sequence[State], has_assets: bool) -> None:
         """`parts` are the states in which our own files keep the same."""
         super().__init__(owner)
-        self._parts = parts
+        self._parts, self._has_assets = parts, has_assets
 
     def read(self, session: Any) -> Arrays:
         return {}
@@ -30,8 +30,7 @@ class StoredByHooks(State):
         return hooks.objection_to_assets(self.owner, names) if names else None
 
     def caution(self, arrays: Arrays, session: Any) -> str | None:
-        is_missed = any(isinstance(part, hooks.Assets) for part in self._parts)
-        if is_missed and not _under(_ASSETS, arrays):
+        if self._has_assets and not _under(_ASSETS, arrays):
             return "has assets that are not in the file, and they keep their values"
         return None
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ckptstructs.graph.nodes import LayerNode, Node, OptimizerNode, StackNode
-from ckptstructs.graph.traversal import reach, tensors_among
+from ckptstructs.graph.traversal import holds_required_state, reach, tensors_among
 from ckptstructs.matching import stacks
 from ckptstructs.matching.foreign import lineups
 from ckptstructs.matching.match import Match, Rename
@@ -64,5 +64,8 @@ class ForeignMatch(Match):
             for layer in dict.fromkeys(layers)
             if layer not in self.partners
             and not self._is_renamed(layer)
-            and lineups.has_weights(layer)
+            and self._has_state(layer)
         ]
+
+    def _has_state(self, layer: LayerNode) -> bool:
+        return holds_required_state(layer)

@@ -1,10 +1,12 @@
 """Keras 3's files: by attribute, and inside a list, a dict or a model by class."""
 
 from collections.abc import Sequence
+from typing import TypeGuard
 
 from ckptstructs.graph import keras_names, labels
 from ckptstructs.graph.nodes import LayerNode, Node, StackNode, StoredNode
 from ckptstructs.graph.schemes import ASSETS, HOOKS
+from ckptstructs.graph.traversal import reach
 from ckptstructs.matching import stacks
 from ckptstructs.matching.foreign import lineups
 from ckptstructs.matching.foreign.base import ForeignMatch
@@ -19,6 +21,7 @@ class Keras3Match(ForeignMatch):
         self, live: Node, saved: Node, rename: Rename, skip: Sequence[str]
     ) -> None:
         self._put_off: set[Node] = set()
+        self._hooked = {n.family for n in reach(live) if _loads_itself(n)}
         super().__init__(live, saved, rename, skip)
 
     def _pair_children(self, ours: Node, theirs: Node) -> None:
@@ -43,10 +46,11 @@ class Keras3Match(ForeignMatch):
     def _hand_to_hooks(self, ours: LayerNode, theirs: LayerNode) -> None:
         """A layer that loads itself gets all that the file has for it, as in Keras."""
         if HOOKS not in theirs.children:
-            stored = [
-                n for n in theirs.stored_as.items() if isinstance(n[1], StoredNode)
-            ]
-            keys = {f"/vars/{name}": node.keys[""] for name, node in stored}  # type: ignore[attr-defined]
+            keys = {
+                f"/vars/{name}": node.keys[""]
+                for name, node in theirs.stored_as.items()
+                if isinstance(node, StoredNode)
+            }
             if isinstance(assets := theirs.children.pop(ASSETS, None), StoredNode):
                 keys |= {f"/{ASSETS}{name}": key for name, key in assets.keys.items()}
             if not keys:
@@ -56,10 +60,10 @@ class Keras3Match(ForeignMatch):
             for name in theirs.stored_as.keys() - ours.stored_as.keys():
                 del theirs.children[theirs.stored_as[name].name]
         self._pair_unless_renamed(ours.children[HOOKS], theirs.children[HOOKS])
-        self.skipped.update(ours.set_by_hooks)
+        self.set_by_hooks += ours.set_by_hooks
 
     def _pair_stacks(self, ours: LayerNode, theirs: StackNode) -> None:
-        live, saved = self._free(ours.sublayers), self._free(list(theirs.edges))  # type: ignore[arg-type]
+        live, saved = self._free(ours.sublayers), self._free([*theirs.stack.values()])
         # Keras stores a shared layer once, so it may be found in another place yet.
         if len(live) > len(saved) and theirs not in self._put_off:
             self._put_off.add(theirs)
@@ -70,6 +74,14 @@ class Keras3Match(ForeignMatch):
             named, groups = _by_class(live, saved)
             found = (lineups.pair(*g, self.skipped, is_exact=True) for g in groups)
             self._accept(ours, lineups.joined([named, *found]))
+
+    def _has_state(self, layer: LayerNode) -> bool:
+        """A layer that loads itself may have state that no variable shows."""
+        return (
+            super()._has_state(layer)
+            or layer.family in self._hooked
+            or any(map(_loads_itself, reach(layer) if self._hooked else ()))
+        )
 
     def _split_stack(self, model: StackNode) -> tuple[Layers, Layers]:
         return self._free(list(model.stack.values())), []
@@ -87,6 +99,10 @@ class Keras3Match(ForeignMatch):
         shared = {n.label.name for n in other.stack.values() if n.label.chosen}
         layers = sorted(model.stack.values(), key=lambda layer: layer.family)
         return [[str(n.label.name) for n in layers if n.label.name in shared]]
+
+
+def _loads_itself(node: Node) -> TypeGuard[LayerNode]:
+    return isinstance(node, LayerNode) and HOOKS in node.children
 
 
 def _attributes(node: LayerNode) -> dict[str, Node]:

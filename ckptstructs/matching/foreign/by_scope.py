@@ -5,10 +5,17 @@ variables, and each of those goes by the names above it that both sides know.
 """
 
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 from ckptstructs.graph import keras_names
-from ckptstructs.graph.nodes import LayerNode, Node, StackNode, StoredNode, VariableNode
+from ckptstructs.graph.nodes import (
+    LayerNode,
+    Node,
+    OptimizerNode,
+    StackNode,
+    StoredNode,
+    VariableNode,
+)
 from ckptstructs.matching import stacks
 from ckptstructs.matching.foreign import lineups
 from ckptstructs.matching.foreign.base import ForeignMatch
@@ -35,8 +42,12 @@ class _ByScope(ForeignMatch):
         raise NotImplementedError
 
     def _pair_children(self, ours: Node, theirs: Node) -> None:
-        if (ours, theirs) in self._flattened:
-            return
+        if isinstance(ours, OptimizerNode):
+            super()._pair_children(ours, theirs)
+        elif (ours, theirs) not in self._flattened:
+            self._pair_flattened(ours, theirs)
+
+    def _pair_flattened(self, ours: Node, theirs: Node) -> None:
         live, saved = self._flat(ours), self._flat(theirs)
         found = self._pair_layers(live | saved, list(live), list(saved))
         self._flattened.update(found.pairs)
@@ -92,7 +103,9 @@ class _ByScope(ForeignMatch):
                 self._pair(*alike)
 
 
-def _by_shared_names(flat: _Flat, live: Layers, saved: Layers) -> lineups.Key:
+def _by_shared_names(
+    flat: _Flat, live: Layers, saved: Layers
+) -> Callable[[LayerNode], tuple[str, ...]]:
     ours, theirs = ({name for n in side for name in flat[n]} for side in (live, saved))
     shared = ours & theirs
     return lambda layer: tuple(dict.fromkeys(n for n in flat[layer] if n in shared))
@@ -106,7 +119,7 @@ def _without_strangers(
     for side in filter(None, (live, saved)):
         outer = set.intersection(*(set(flat[layer][:-1]) for layer in side))
         for layer in side:
-            known = {*outer, *shared(layer)}  # type: ignore[misc]
+            known = {*outer, *shared(layer)}
             own[layer] = any(n not in known and not n.isdecimal() for n in flat[layer])
     return found._replace(
         pairs=[(a, b) for a, b in found.pairs if not (own[a] and own[b])]

@@ -17,7 +17,6 @@ from ckptstructs.matching.stacks import Pairing, Pairs
 
 Layers = list[LayerNode]
 Key = Callable[[LayerNode], Hashable]
-has_weights = holds_required_state
 
 
 def groups(live: Layers, saved: Layers, key: Key) -> list[tuple[Layers, Layers]]:
@@ -81,7 +80,8 @@ def _swapped(live: Layers, saved: Layers, pairs: Pairs) -> Pairs:
 
 def _likeness(layer: LayerNode) -> Hashable:
     keys = layer.children if layer.family == "mapping" else {}
-    return *stacks.shapes_in(layer), *sorted(k for k in keys if has_weights(keys[k]))
+    filled = sorted(key for key in keys if holds_required_state(keys[key]))
+    return *stacks.shapes_in(layer), *filled
 
 
 def _twins(
