@@ -68,7 +68,8 @@ class Plan:
             if problem:
                 self.mismatched[ours] = problem
 
-        self._used = {*self.loads, *(n for nodes in self.loads.values() for n in nodes)}
+        self._used: set[Node] = {*self.loads}
+        self._used.update(*self.loads.values())
         self._by_hooks = [node for node in match.set_by_hooks if node in in_play]
         self._used.update(self.bases, self.bases.values(), self._by_hooks)
         self.one_sided: list[TensorNode] = []
@@ -311,6 +312,8 @@ def _layer_problem(ours: Node, theirs: Node) -> str | None:
         and kernel.shape
         and "cell" in ours.children
         and "cell" not in theirs.children
+        # Other writers' names may have no cell. There, the shape of the bias tells.
+        and not (isinstance(ours, LayerNode) and ours.is_live)
     ):
         name = "CuDNNLSTM" if kernel.shape[-1] == 4 * kernel.shape[0] else "CuDNNGRU"
         return f"is a {name} in the file, whose weights have another layout"

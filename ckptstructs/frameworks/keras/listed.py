@@ -103,9 +103,10 @@ def _note_what_is_stored(live: Walk, node: LayerNode, owner: Any) -> None:
     own = layers.own_variables(owner) if is_layer else owner.variables
     rest = [n for n in map(live.node_of, own) if n and n not in found.values()]
     for name in () if is_hooked else [name for name in found if not found[name]]:
-        # Keras has merged LoRA into this one.
+        # Keras 3 has merged LoRA into this one, and Keras 2 stores only copies.
         shape = tuple(store[name].shape)
         found[name] = next((n for n in rest if getattr(n, "shape", 0) == shape), None)
+        rest = [n for n in rest if n is not found[name]]
     node.stored_as = {n: v for n, v in found.items() if isinstance(v, VariableNode)}
     if is_hooked:
         _replace_states(live, node, owner)

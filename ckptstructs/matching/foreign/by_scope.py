@@ -52,8 +52,11 @@ class _ByScope(ForeignMatch):
         found = self._pair_layers(live | saved, list(live), list(saved))
         self._flattened.update(found.pairs)
         self._accept(ours, found)
-        for both in found.pairs:
-            self._pair_variables(*both)
+        spare = set(stacks.unpaired(list(live), [], found.pairs)[0])
+        for layer, other in found.pairs:
+            # A wrapper may make the weights of its layer under its own scope.
+            wrapped = [n for n in layer.sublayers if n in spare]
+            self._pair_variables(layer, other, wrapped)
 
     def _flat(self, top: Node) -> _Flat:
         found: _Flat = {}
@@ -81,8 +84,11 @@ class _ByScope(ForeignMatch):
         ]
         return [n for n in stored or layer.stored_as.values() if n not in self._renamed]
 
-    def _pair_variables(self, ours: LayerNode, theirs: LayerNode) -> None:
-        mine = [n for n in self._variables(ours) if isinstance(n, VariableNode)]
+    def _pair_variables(
+        self, ours: LayerNode, theirs: LayerNode, wrapped: Sequence[LayerNode] = ()
+    ) -> None:
+        held = dict.fromkeys(n for o in (ours, *wrapped) for n in self._variables(o))
+        mine = [n for n in held if isinstance(n, VariableNode)]
         others = {node.name: node for node in self._variables(theirs)}
         other_names = keras_names.RENAMED | keras_names.TF1_WEIGHTS
         for is_exact in (True, False):
