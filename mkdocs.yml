@@ -4,9 +4,11 @@ nav:
   - index.md
   - containers.md
   - saving.md
-  - old-checkpoints.md
   - training.md
   - many.md
+  - other-files.md
+  - old-checkpoints.md
+  - recipes.md
   - tools.md
   - stacks.md
   - format.md

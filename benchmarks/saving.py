@@ -1,10 +1,11 @@
-"""Saving and loading beside peers: `python benchmarks/saving.py [large|small|scaling]`.
+"""Saving and loading beside peers: `python benchmarks/saving.py [large|small|h5|scaling]`.
 
 Needs `pip install safetensors orbax-checkpoint`. `KERAS_BACKEND` chooses the backend.
 Every rival goes from the same live model to files, and back into it. Each is handed the
 backend's own arrays, or NumPy views of them, and never a copy.
 """
 
+import functools
 import importlib
 import os
 import pathlib
@@ -132,6 +133,29 @@ def table(title, model, rounds):
         print(f"| {name} | {' | '.join(cells)} |")
 
 
+def keras_files():
+    """Loads of the files that Keras wrote, by its own loader and by ours."""
+    print(f"\nKeras's files, on {BACKEND}\n\n| | Keras | ckptstructs |\n|---|--:|--:|")
+    for count, width in ((32, 2048), (1_000, 32)):
+        layers = [
+            keras.layers.Dense(width, kernel_initializer="zeros") for _ in range(count)
+        ]
+        model = keras.Sequential([keras.Input((width,)), *layers])
+        for name, save in (("w.h5", model.save), ("w.weights.h5", model.save_weights)):
+            with tempfile.TemporaryDirectory(dir=".") as folder:
+                save(file := f"{folder}/{name}")
+                os.sync()
+                loads = {
+                    "Keras": functools.partial(model.load_weights, file),
+                    OURS: functools.partial(ckptstructs.load_weights, model, file),
+                }
+                theirs, ours = map(medians(loads, 5).get, loads)
+            cells = (
+                f"{theirs * 1e3:,.0f} ms ({theirs / ours:.1f}) | {ours * 1e3:,.0f} ms"
+            )
+            print(f"| {count:,} Dense({width}), `{name[1:]}` | {cells} |")
+
+
 def scaling():
     few, many = (race(stack(n, 32), 5, only=[OURS]) for n in (1_000, 10_000))
     for verb, one, ten in zip(("save", "overwrite", "load"), few, many, strict=True):
@@ -143,9 +167,11 @@ def scaling():
 PARTS = {
     "large": lambda: table("32 Dense(2048) layers", stack(32, 2048), 7),
     "small": lambda: table("1,000 Dense(32) layers", stack(1_000, 32), 5),
+    "h5": keras_files,
     "scaling": scaling,
 }
 
 if __name__ == "__main__":
+    sys.setrecursionlimit(10_000)  # Keras walks a long Sequential by recursion.
     for part in sys.argv[1:] or PARTS:
         PARTS[part]()

@@ -15,7 +15,7 @@ from tests.support import (
 
 PACKAGE = REPOSITORY / "ckptstructs"
 # Each part may import those before it.
-BASE = ["errors", "interrupts", "threads", "teams", "old_names"]
+BASE = ["__version__", "errors", "interrupts", "threads", "teams", "old_names"]
 CORE = ["graph", "storage", "formats", "matching", "exchange", "cli"]
 ORDER = [*BASE, *CORE, "frameworks", "containers", "checkpoint", "audit", "training"]
 

@@ -14,7 +14,8 @@ from tests.support import (
     run_python,
 )
 
-PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
+PAGES = sorted({*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/*.md")})
+PAGES.remove(REPOSITORY / "docs/recipes.md")  # Each needs its own backend.
 EXAMPLES = sorted(REPOSITORY.glob("docs/examples/*.py"))
 
 

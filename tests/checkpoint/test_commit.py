@@ -13,7 +13,7 @@ import time
 import numpy as np
 import pytest
 
-from ckptstructs import load_weights, save_weights
+from ckptstructs import CheckpointWarning, load_weights, save_weights
 from tests.optional import tf
 
 SMALL, SHARDED = 10, 3_000_000
@@ -110,6 +110,8 @@ def test_each_step_failing_in_turn(size, path, monkeypatch):
                 raised = False
             except OSError:
                 raised = True
+            except CheckpointWarning as warning:
+                raised = "is saved, but its old data" not in str(warning)
         outcomes.append(number_in(path, size))
         assert raised or outcomes[-1] == 2
         if outcomes[-1] == 1:

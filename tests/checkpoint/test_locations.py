@@ -17,7 +17,7 @@ from ckptstructs import (
 )
 from ckptstructs.graph import nodes
 from tests.optional import tf
-from tests.support import Net, assert_same, built, dense, values
+from tests.support import assert_same, values
 
 
 def numbered(number):
@@ -127,26 +127,6 @@ def test_a_url_that_leads_nowhere_is_refused(call, kind, tmp_path, monkeypatch):
 def test_misleading_names_are_not_written(name, tmp_path):
     with pytest.raises(ValueError, match=r"names a folder|Keras's own files"):
         save_weights(numbered(1), f"{tmp_path}/{name}")
-
-
-def test_other_formats_are_named(path):
-    net = built(Net([dense()]))
-    net.save_weights(f"{path}.weights.h5")
-    net.save(f"{path}.keras")
-    tf.raw_ops.SaveV2(
-        prefix=str(path),
-        tensor_names=["dense/bias"],
-        shape_and_slices=[""],
-        tensors=[1.0],
-    )
-
-    for suffix, advice in {
-        ".weights.h5": "HDF5 file. Load it with model.load_weights",
-        ".keras": "keras.models.load_model",
-        "": "name-based checkpoint",
-    }.items():
-        with pytest.raises(CheckpointError, match=advice):
-            load_weights(net, f"{path}{suffix}")
 
 
 @pytest.mark.parametrize(

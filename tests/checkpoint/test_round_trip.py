@@ -96,7 +96,7 @@ def test_a_session_given_by_argument_and_a_graph_that_is_final(path):
     graph.finalize()
     session = tf.compat.v1.Session(graph=graph)
 
-    with pytest.raises(CheckpointError, match="Pass session="):
+    with pytest.raises(CheckpointError, match="as session="):
         load_weights(target, path)
     with pytest.raises(CheckpointError, match="Run their initializers"):
         save_weights(target, path, session=session)

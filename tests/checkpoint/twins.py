@@ -7,9 +7,12 @@ output `y`. A twin takes the classes to use for its lists and dicts.
 import keras
 import numpy as np
 from keras import layers as L
-from keras import ops
 
-from tests.support import OLD_CHECKPOINTS
+from tests.optional import tf
+from tests.support import KERAS_3, OLD_CHECKPOINTS
+
+# Keras 2 runs these too, when `tests/data/make_with_keras_2.py` makes the files.
+ops = keras.ops if KERAS_3 else tf.experimental.numpy
 
 
 def prefix(case):

@@ -322,7 +322,7 @@ def test_layers_that_load_themselves_get_what_they_stored(given, tmp_path):
         [*range(5)],
         b"a b",
     )
-    assert set(named_weights(target)).isdisjoint(report.ignored)
+    assert set(named_weights(target)) <= set(report.loaded)
 
 
 @needs_keras_3

@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ckptstructs import CheckpointManager, load_weights, save_weights
-from ckptstructs.formats.bundle import protos, serialized, table, wire
+from ckptstructs.formats.bundle import commit, protos, serialized, table, wire
+from ckptstructs.formats.bundle.writer import Tensor
 from ckptstructs.formats.opening import opened
 from ckptstructs.graph import dtypes
 from tests.formats.bundles import index_of, read, rows_of, write, write_rows
@@ -56,9 +57,9 @@ def save(path, tensors, slices=None):
     )
 
 
-def restore(path, key, dtype):
+def restore(path, key, dtype, part=""):
     return tf.raw_ops.RestoreV2(
-        prefix=str(path), tensor_names=[key], shape_and_slices=[""], dtypes=[dtype]
+        prefix=str(path), tensor_names=[key], shape_and_slices=[part], dtypes=[dtype]
     )[0]
 
 
@@ -158,6 +159,30 @@ def test_slices_in_several_files(tmp_path_factory, data):
     assert {k: contents(a) for k, a in read(folder / "w").items()} == {
         "scope/é": contents(whole)
     }
+
+
+@every_type
+def test_tensorflow_reads_our_slices(dtype, path):
+    whole, ours = random_array(dtype, (70, 3)), dtypes.named(dtype.name)
+    regions = [((0, 65), (0, 3)), ((65, 70), (0, 1)), ((65, 70), (1, 3))]
+    parts = [whole[tuple(slice(*axis) for axis in region)].copy() for region in regions]
+    pieces = [
+        Tensor("é", ours, part.view(ours.numpy), (region, whole.shape))
+        for part, region in zip(parts, regions, strict=True)
+    ]
+    commit.write(path, [pieces], [part.nbytes for part in parts], {}, durable=False)
+
+    assert contents(read(path)["é"]) == contents(whole)
+    for part, region in zip(parts, regions, strict=True):
+        extents = ":".join(f"{start},{end - start}" for start, end in region)
+        found = restore(path, "é", dtype, f"70 3 {extents}")
+        assert contents(found.numpy()) == contents(part)
+    if dtype in (
+        tf.float32,
+        tf.bfloat16,
+        tf.int8,
+    ):  # It cannot join those of every type.
+        assert contents(restore(path, "é", dtype).numpy()) == contents(whole)
 
 
 def test_more_shards_than_are_held_open(tmp_path):

@@ -27,6 +27,7 @@ from tests.support import (
     keras,
     needs_jax,
     needs_keras_3,
+    needs_tensorflow,
     randomised,
 )
 
@@ -59,6 +60,7 @@ USED = {
             else ["_nested_inputs", "_nested_outputs"]
         ),
     ),
+    "symbolic tensor": (lambda: keras.Input((3,)), ["_keras_history"]),
     "optimizer": (
         lambda: fitted().optimizer,
         ["_variables", "_momentums", "_velocities", "_learning_rate"]
@@ -96,6 +98,11 @@ USED = {
 }
 if BACKEND == "jax":
     USED["array"] = (lambda: keras.Variable(1.0).value, ["_committed"])
+    USED["job"] = (
+        lambda: importlib.import_module("jax._src.distributed").global_state,
+        ["client", "num_processes", "process_id"],
+    )
+    USED["trained model"] = (fitted, ["_jax_state", "jax_state_sync"])
 if BACKEND == "torch":
     USED["module"] = (
         lambda: importlib.import_module("torch").nn.Module(),
@@ -107,7 +114,28 @@ if BACKEND == "torch":
             "_forward_hooks",
         ],
     )
+    USED["job"] = (
+        lambda: importlib.import_module("torch.distributed.distributed_c10d"),
+        ["_get_default_store"],
+    )
+    USED["DTensor"] = (
+        lambda: importlib.import_module("torch.distributed.tensor").DTensor,
+        ["_local_tensor"],
+    )
 if HAS_TENSORFLOW:
+    USED["context"] = (
+        lambda: importlib.import_module("tensorflow.python.eager.context").context(),
+        ["_collective_ops_server_def", "coordination_service", "set_config_key_value"],
+    )
+    USED["table"] = (
+        lambda: tf.lookup.experimental.MutableHashTable("int64", "int64", 0),
+        [
+            "_serialize_to_tensors",
+            "_restore_from_tensors",
+            "_gather_saveables_for_checkpoint",
+        ],
+    )
+    USED["text"] = (keras.layers.TextVectorization, ["_lookup_layer"])
     USED["iterator"] = (lambda: iter(tf.data.Dataset.range(1)), ["_iterator_resource"])
     USED["NumPy iterator"] = (
         lambda: tf.data.Dataset.range(1).as_numpy_iterator(),
@@ -117,7 +145,16 @@ if HAS_TENSORFLOW:
         lambda: keras.utils.FeatureSpace({"x": "float"}),
         ["_is_adapted", "_list_adaptable_preprocessors"],
     )
+if not KERAS_3:
+    USED["legacy optimizer"] = (
+        keras.optimizers.legacy.Adam,
+        ["_create_slots", "_create_all_weights"],
+    )
 if KERAS_3:
+    USED["saver"] = (
+        lambda: importlib.import_module("keras.src.saving.saving_lib"),
+        ["_walk_saveable", "_save_container_state"],
+    )
     USED["keras variable"] = (
         lambda: keras.Variable(1.0),
         [
@@ -165,6 +202,21 @@ def test_jax_puts_arrays_alike_by_its_private_way_and_its_public_one(
 
     assert_same(source, target)
     assert jax._place_of(target.kernel.value) == place
+
+
+@needs_tensorflow
+@pytest.mark.parametrize("is_private", [True, False])
+def test_tensorflow_moves_values_alike_by_its_private_way_and_its_public_one(
+    is_private, monkeypatch, path
+):
+    from ckptstructs.frameworks.tensorflow import ops
+
+    assert ops.HAS_SHORTCUTS
+    monkeypatch.setattr(ops, "HAS_SHORTCUTS", is_private)
+    source, target = (randomised(dense()) for _ in "ab")
+    load_weights(target, save_weights(source, path))
+
+    assert_same(source, target)
 
 
 def test_the_loop_of_fit_is_in_reach():

@@ -2,12 +2,13 @@
 
 Released files are never rewritten. To add files for a new version of a format, name
 them in `FILES` and run `python -m tests.goldens.specimen` on the oldest Keras 3 and on
-Keras 2.15.
+Keras 2.15. `keras3/v2-sharded` is the file `w` of the job `sharded` in `tests/teams`, on JAX.
 """
 
 import pathlib
 import pickle
 import random
+import tempfile
 import zlib
 
 import numpy as np
@@ -20,6 +21,7 @@ from ckptstructs import (
     UniqueNameTracker,
     save_weights,
 )
+from ckptstructs.exchange.convert import convert
 from tests.checkpoint.hooked import Glossary
 from tests.optional import tf
 from tests.support import (
@@ -77,6 +79,14 @@ def write_towers(path):
     model, held = new_towers("ab")
     numbered(held)
     save_weights(model, path)
+
+
+def write_converted(path):
+    model, held = new_towers("ab")
+    numbered(held)
+    with tempfile.TemporaryDirectory() as folder:
+        model.save(f"{folder}/model.keras")
+        convert(folder, path, None, [])
 
 
 def slots(run):
@@ -228,6 +238,8 @@ FILES = {
     "v2-own": write_run,
     "v2-towers": write_towers,
     "v2-state": lambda path: save_weights(new_state()[0], path, skip_frozen=True),
+    "v2-converted": write_converted,
+    "v2.safetensors": lambda path: convert(OWN_FOLDER / "v2-own", path, "model", []),
 }
 if BACKEND == "torch":
     FILES = {"v1-torch": write_torch}

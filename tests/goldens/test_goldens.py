@@ -1,12 +1,17 @@
 """What an earlier version saved must open, whole, in this one."""
 
+import itertools
+import json
 import pickle
+import random
 import shutil
 
+import jsonschema
 import pytest
 
 import ckptstructs
 from ckptstructs.containers.base import Container
+from ckptstructs.formats.opening import opened
 from tests.goldens.specimen import (
     FOLDER,
     OWN_FOLDER,
@@ -22,7 +27,8 @@ from tests.goldens.specimen import (
     write_run,
 )
 from tests.optional import tf
-from tests.support import assert_same, keras, needs_tensorflow, needs_torch
+from tests.support import REPOSITORY, assert_same, keras, needs_tensorflow, needs_torch
+from tests.teams.jobs import value_of
 
 pytestmark = pytest.mark.stack
 
@@ -62,6 +68,55 @@ def test_pickle():
 
 
 @needs_tensorflow
+@pytest.mark.parametrize("written_on", ["keras2", "keras3"])
+def test_a_converted_file(written_on):
+    model, held = new_towers("ba")
+    ckptstructs.load_weights(model, FOLDER / written_on / "v2-converted")
+
+    assert_same(expected(held), held)
+
+
+@pytest.mark.parametrize("written_on", ["keras2", "keras3"])
+def test_our_safetensors(written_on):
+    run = new_run()
+    file = FOLDER / written_on / "v2.safetensors"
+    ckptstructs.load_weights(run["model"], file, skip="optimizer")
+
+    assert_same(expected([run["model"]]), [run["model"]])
+
+
+def test_slices_and_the_state_of_each_process():
+    layers = [keras.layers.Dense(n, name=f"to_{n}") for n in (64, 32, 8)]
+    model = keras.Sequential([keras.Input((8,)), *layers])
+    root = {"model": model, "rng": random.Random(), "step": 0}
+    with pytest.warns(ckptstructs.CheckpointWarning, match="by 2 processes"):
+        ckptstructs.load_weights(root, FOLDER / "keras3/v2-sharded", skip="list")
+
+    assert (root["rng"].random(), root["step"]) == (random.Random(0).random(), 5)
+    for path, weight in ckptstructs.named_weights(model).items():
+        assert (weight.numpy() == value_of(path, weight.shape, 1)).all()
+
+
+def test_all_json_fits_the_published_schema():
+    schemas = json.loads((REPOSITORY / "docs/schema.json").read_text())["$defs"]
+    names = {
+        "_NOTES": "notes",
+        "_RECORD": "record",
+        "_PROCESSES": "processes",
+        "-json": "state",
+    }
+    seen = set()
+    for index in FOLDER.rglob("*.index"):
+        with opened(index) as file:
+            for key, (end, name) in itertools.product(file.tensors, names.items()):
+                if key.endswith(end):
+                    seen.add(name)
+                    schema = {"$defs": schemas, "$ref": f"#/$defs/{name}"}
+                    jsonschema.validate(json.loads(file.read_text(key)), schema)
+
+    assert seen == set(names.values())
+
+
 def test_every_public_container_is_in_the_goldens():
     public = [getattr(ckptstructs, name) for name in ckptstructs.__all__]
     containers = {c for c in public if isinstance(c, type) and issubclass(c, Container)}

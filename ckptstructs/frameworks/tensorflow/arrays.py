@@ -23,10 +23,15 @@ _SMALL_BYTES = 16 << 10
 def as_array(value: Any) -> Array:
     """A view of a tensor or of what a session gives, where `.numpy()` would copy."""
     if type(value) is ops.EagerTensor:
-        if value._datatype_enum() == _VARIANT:
+        is_quick = ops.HAS_SHORTCUTS
+        if (
+            value._datatype_enum() == _VARIANT
+            if is_quick
+            else value.dtype == tf.variant
+        ):
             encoded = tf.io.serialize_tensor(value).numpy()
             return serialized.decode(encoded, dtypes.VARIANT)
-        value = value._numpy()
+        value = value._numpy() if is_quick else value.numpy()
     array = np.asarray(value, object if isinstance(value, bytes) else None)
     return array[array.dtype.names[0]] if array.dtype.names else array  # Quantized.
 
@@ -66,7 +71,9 @@ class Blanks:
         arrays: dict[int, Array] = {}
         for group in groups.values():
             spec = specs[group[0]]
-            if spec.dtype.name not in _ALLOCATED_AS or not spec.size:
+            if not (
+                ops.HAS_SHORTCUTS and spec.dtype.name in _ALLOCATED_AS and spec.size
+            ):
                 arrays.update((index, spec.empty()) for index in group)
             elif spec.size <= _SMALL_BYTES:
                 # One op then makes all their tensors. A lone scalar would have no view.

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+import tensorflow as tf
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import context, core, execute
 from tensorflow.python.framework import ops
@@ -13,6 +14,18 @@ from tensorflow.python.framework import ops
 EagerTensor: Any = ops.EagerTensor
 eagerly = context.eager_mode
 
+# These only buy speed. If a TensorFlow lacks one, its public functions serve.
+HAS_SHORTCUTS = all(
+    hasattr(owner, name)
+    for owner, *names in (
+        (pywrap_tfe, "TFE_Py_Execute"),
+        (execute, "execute"),
+        (core, "_NotOkStatusException", "_status_to_exception"),
+        (EagerTensor, "_numpy", "_numpy_internal", "_datatype_enum"),
+        (tf.float32, "_type_enum"),
+    )
+    for name in names
+)
 # One op's cost per variable grows with their number.
 _READS_PER_OP = 128
 
@@ -24,6 +37,10 @@ def has_only_cpus() -> bool:
 
 def read_variables(raws: Sequence[Any]) -> list[Any]:
     """The values of `ResourceVariable`s, in few ops: each takes those of one device."""
+    if not HAS_SHORTCUTS:
+        return [
+            tf.raw_ops.ReadVariableOp(resource=r.handle, dtype=r.dtype) for r in raws
+        ]
     values = []
     by_device = itertools.groupby(raws, operator.attrgetter("_handle.device"))
     is_one_device = len(context.context().list_logical_devices()) == 1
@@ -42,6 +59,10 @@ def read_variables(raws: Sequence[Any]) -> list[Any]:
 
 def assign(raws: Sequence[Any], values: Sequence[Any]) -> None:
     """Hands each `ResourceVariable` its `EagerTensor`. No op does several at once."""
+    if not HAS_SHORTCUTS:
+        for raw, value in zip(raws, values, strict=True):
+            tf.raw_ops.AssignVariableOp(resource=raw.handle, value=value)
+        return
     eager = context.context()
     run = functools.partial(
         pywrap_tfe.TFE_Py_Execute, eager._handle, eager.device_name, b"AssignVariableOp"
