@@ -132,7 +132,10 @@ class _Audit:
             yield findings.swappable_container(containers[name], alike)
 
     def _swappable_dicts(self, attribute: str, top: Node) -> Iterator[Finding]:
-        """Keras 3 numbers a dict's values by class, and forgets the keys."""
+        """Finds the dicts whose entries Keras's own files could swap.
+
+        Keras 3 numbers a dict's values by class, and forgets the keys.
+        """
         kind = self._kind
         found = [top] if kind(top) in STRUCTURES else []
         for node in found:

@@ -47,7 +47,10 @@ def other_keras(attribute: str, owner: Part, node: Part) -> Finding:
 
 
 def lost(attribute: str, chain: list[Part], faults: list[str]) -> Finding:
-    """`chain` leads from the attribute to the layer or tensor that has the `faults`."""
+    """Words the finding for state that Keras loses.
+
+    `chain` leads from the attribute to the layer or tensor that has the `faults`.
+    """
     top, end, source = chain[0], chain[-1], _source(attribute)
     is_raw = end.kind is Kind.VARIABLE and generation_of(end.value) is None
     trackable = next((node for node in chain if node.kind is Kind.TRACKABLE), None)

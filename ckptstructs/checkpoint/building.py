@@ -82,7 +82,10 @@ def _with_slots(theirs: Node, live: Walk, match: Match) -> set[Any]:
 
 
 def _tells_what_it_trained(theirs: Node) -> bool:
-    """One without slots does not, and nor does one whose slots could not be tied."""
+    """Whether a saved optimizer shows which variables it trained.
+
+    One without slots does not, and nor does one whose slots could not be tied.
+    """
     if inner := _optimizers_among(reach(theirs)[1:]):
         return all(map(_tells_what_it_trained, inner))
     lists = [child.children for child in theirs.children.values()]
@@ -112,7 +115,10 @@ def _trained_by(
 
 
 def built_copies(builds: Builds) -> dict[int, Any]:
-    """A failed load must leave an optimizer unbuilt, so its slots are tried on a copy."""
+    """Builds a copy of each of these optimizers.
+
+    A failed load must leave an optimizer unbuilt, so its slots are tried on a copy.
+    """
     copies = {}
     for optimizer, trained in builds:
         copies[id(optimizer)] = optimizers.trial_copy(optimizer)
@@ -156,7 +162,10 @@ def slot_starter(builds: Builds, live: Walk, plan: Plan, transfer: Transfer) -> 
 
 
 def _are_copies(slots: list[tuple[Node, Node]], live: Walk, transfer: Transfer) -> bool:
-    """A weight that is all zeros does not tell, since most slots start at zero."""
+    """Whether these slots start as copies of their weights.
+
+    A weight that is all zeros does not tell, since most slots start at zero.
+    """
     for pair in slots:
         weights, copies = (_held_here(live.objects[node], transfer) for node in pair)
         for weight, slot in zip(weights, copies, strict=False):

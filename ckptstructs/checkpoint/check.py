@@ -27,7 +27,10 @@ def one_version(file: WeightsFile, fingerprints: list[int]) -> None:
 
 
 def checksums(file: WeightsFile, plan: Plan, live: Walk, transfer: Transfer) -> None:
-    """Of a sharded variable, only what this process holds."""
+    """Checks the checksum of all that will be loaded.
+
+    Of a sharded variable, only what this process holds.
+    """
     wanted: dict[str, list[Region] | None] = {}
     for ours, saved in plan.loads.items():
         held = _share_of(ours, live, transfer) if len(saved) == 1 else None
@@ -45,7 +48,7 @@ def _share_of(node: Node, live: Walk, transfer: Transfer) -> list[Region] | None
 def read_regions(
     file: WeightsFile, key: str, held: Sequence[Region] | None
 ) -> list[Array]:
-    """In the stored type. None stands for the whole tensor."""
+    """Reads regions of a tensor. In the stored type. None stands for the whole tensor."""
     if held is None:
         return [file.read(key)]
     dtype = file.tensors[key].dtype
@@ -114,7 +117,7 @@ def _same(one: Arrays, other: Arrays) -> bool:
 
 
 def _equal(one: Array, other: Array) -> bool:
-    """A NaN equals a NaN."""
+    """Whether two arrays have the same values. A NaN equals a NaN."""
     return one.shape == other.shape and bool(
         np.all((one == other) | ((one != one) & (other != other)))
     )

@@ -51,7 +51,10 @@ def divide(
     talk: Talk,
     folder: str,
 ) -> Division:
-    """`at_hand` has the values that have been read already."""
+    """Agrees with the other processes on what each one writes.
+
+    `at_hand` has the values that have been read already.
+    """
     nodes = sorted(keys, key=keys.__getitem__)
     variables = [n for n in nodes if isinstance(n, VariableNode) and n not in at_hand]
     spread = {n: how for n in variables if (how := transfer.spread(live.objects[n]))}
@@ -91,7 +94,10 @@ def divide(
 
 
 def _for_the_chief(nodes: Sequence[Node], differing: set[Node], talk: Talk) -> Division:
-    """TensorFlow's own guides give each other worker a folder to throw away."""
+    """Leaves all the writing to the chief.
+
+    TensorFlow's own guides give each other worker a folder to throw away.
+    """
     if differing and talk.is_chief:
         listed = errors.shortened([node.path for node in nodes if node in differing])
         errors.warn(

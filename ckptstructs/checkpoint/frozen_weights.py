@@ -70,7 +70,10 @@ def _noted(
 
 
 def _own_part(node: VariableNode, variable: Any, transfer: Transfer, talk: Talk) -> int:
-    """A CRC is linear. So that of a whole follows from those of its parts, each among zeros."""
+    """This process's part of a sharded weight's checksum.
+
+    A CRC is linear. So that of a whole follows from those of its parts, each among zeros.
+    """
     backend, spec = (
         cast(Spread, transfer.spread(variable)),
         Spec(node.dtype, cast(Shape, node.shape)),

@@ -119,7 +119,10 @@ def load_from(
     unavailable: Collection[str] = (),
     talk: Talk = ALONE,
 ) -> LoadReport:
-    """`unavailable` are the arguments that the caller's user cannot pass, nor be told to."""
+    """Does what `load_weights` does, from a file that is open.
+
+    `unavailable` are the arguments that the caller's user cannot pass, nor be told to.
+    """
     skip = lookup.as_selectors(skip)
     if not callable(rename) or isinstance(rename, Mapping):
         rename = dict(rename or {})

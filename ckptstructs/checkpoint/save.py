@@ -233,7 +233,10 @@ def _read_states(
 
 
 def _refuse_if_unbuilt(live: Walk, nodes: list[Node]) -> None:
-    """A checkpoint of an unbuilt model would look like a backup, and hold no weight."""
+    """Raises if the root holds a model that is not built, or no state at all.
+
+    A checkpoint of an unbuilt model would look like a backup, and hold no weight.
+    """
     is_plain = live.kind(live.root) in (Kind.DICT, Kind.SEQUENCE)
     for top in live.root.children.values() if is_plain else [live.root]:
         if live.kind(top) in LAYERS and not live.objects[top].built and top in nodes:

@@ -38,7 +38,10 @@ def _wide(piece: Array) -> Array:
 
 @np.errstate(all="ignore")
 def statistics(array: Array) -> dict[str, Any]:
-    """NaNs are counted, and left out of the rest. Complex values count by magnitude."""
+    """Sums up a tensor's values.
+
+    NaNs are counted, and left out of the rest. Complex values count by magnitude.
+    """
     low, high, total, nans, infinities = math.inf, -math.inf, 0.0, 0, 0
     for piece in map(_wide, _pieces(array)):
         values = np.abs(piece) if piece.dtype.kind == "c" else piece

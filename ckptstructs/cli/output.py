@@ -19,7 +19,10 @@ _ITEMS_WORTH_A_BAR = 1000
 
 
 def console() -> Console:
-    """A pipe gets whole lines, however long."""
+    """Makes the console that the command prints to.
+
+    A pipe gets whole lines, however long.
+    """
     width = None if sys.stdout.isatty() else 100_000
     return Console(markup=False, emoji=False, highlight=False, width=width)
 
@@ -59,7 +62,10 @@ def print_json(value: Any) -> None:
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity, so those become "nan", "inf" and "-inf"."""
+    """Makes a value fit for JSON.
+
+    JSON has no NaN or infinity, so those become "nan", "inf" and "-inf".
+    """
     if isinstance(value, dict):
         return {key: _finite(inner) for key, inner in value.items()}
     if isinstance(value, list):

@@ -48,7 +48,7 @@ def average_weights(paths: Iterable[PathLike], destination: PathLike) -> str:
 def average(
     paths: Sequence[PathLike], destination: PathLike
 ) -> tuple[copying.Copied, int]:
-    """Also returns how many tensors were averaged."""
+    """Writes the mean of the files. Also returns how many tensors were averaged."""
     if not paths:
         raise ArgumentError("There are no files to average.")
     with contextlib.ExitStack() as stack:

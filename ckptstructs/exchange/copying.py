@@ -66,7 +66,10 @@ def copy(
     skip: Sequence[str] = (),
     without: Collection[str] = (),
 ) -> Copied:
-    """`without` are the keys of texts that would not be true of the copy."""
+    """Writes the file's tensors to `place`, with the given values.
+
+    `without` are the keys of texts that would not be true of the copy.
+    """
     graph = file.graph().within(subtree)
     nodes = reach(graph.root, lookup.skipped(graph.root, skip, "the file"))
     stored = [node for node in nodes if isinstance(node, StoredNode)]

@@ -20,7 +20,10 @@ class Role(enum.Enum):
 
 
 def roles_in(file: WeightsFile, root: Node) -> dict[str, Role]:
-    """By key. Arrays in plain state are the weights of a file that has no others."""
+    """Gives each tensor its role.
+
+    By key. Arrays in plain state are the weights of a file that has no others.
+    """
     nodes = reach(root)
     counters = [node for node in nodes if old_files.is_metric(node)]
     optimizers = [node for node in nodes if isinstance(node, OptimizerNode)]
@@ -59,7 +62,10 @@ def _gives_meaning(node: StoredNode, suffix: str) -> bool:
 
 
 def _float_arrays(file: WeightsFile, node: StoredNode) -> list[str]:
-    """Of nested state, only a list counts: the rest is an object's, or a queue."""
+    """The keys of the float arrays in a plain state.
+
+    Of nested state, only a list counts: the rest is an object's, or a queue.
+    """
     description = node.keys.get(DESCRIPTION)
     if description and not file.read_text(description).startswith(b"["):
         return []

@@ -29,7 +29,9 @@ class Tensor(NamedTuple):
 
 
 def tensors_in(file: WeightsFile, part: Node | None = None) -> list[Tensor]:
-    """In the model's own order, and then any that its object graph does not reach.
+    """Lists a file's tensors.
+
+    In the model's own order, and then any that its object graph does not reach.
 
     With a `part` of the file's graph, only those under it.
     """

@@ -59,6 +59,9 @@ def _with_tensors(root: Node) -> list[Node]:
 
 
 def _text(key: str) -> str:
-    """Graphviz would read backslashes, angle brackets and entities as markup."""
+    """Escapes text for a label.
+
+    Graphviz would read backslashes, angle brackets and entities as markup.
+    """
     escaped: str = graphviz.escape(paths.printable(key).replace("&", "&amp;"))
     return escaped

@@ -52,7 +52,10 @@ def opened(path: PathLike) -> Iterator[WeightsFile]:
 
 
 def retried(read: Callable[[], _Result]) -> _Result:
-    """A bucket cannot hold a file open, so a reader starts again if a writer overtakes it."""
+    """Calls `read`, and again while the file is replaced under it.
+
+    A bucket cannot hold a file open, so a reader starts again if a writer overtakes it.
+    """
     for _ in range(_MOST_TRIES - 1):
         with contextlib.suppress(ReplacedError):
             return read()
@@ -92,7 +95,10 @@ def _is_shard(name: str, stems: tuple[str, ...]) -> bool:
 
 
 def _reader_of(file: Place) -> str:
-    """By its content, since Keras 2 wrote HDF5 under any name. A name tells what is damaged."""
+    """Names the class that reads this file.
+
+    By its content, since Keras 2 wrote HDF5 under any name. A name tells what is damaged.
+    """
     location.refuse_pointer(file)
     start = location.start_of(file)
     if start.startswith(b"\x89HDF"):

@@ -68,7 +68,10 @@ def noted_records(state: bytes, listing: Listing) -> dict[int, Record]:
 
 
 def with_finiteness(file: Reader, record: Record) -> Record:
-    """Version 1 did not record it. There, a NaN in any tensor but a scalar counts."""
+    """The record, with whether the step's weights were finite.
+
+    Version 1 did not record it. There, a NaN in any tensor but a scalar counts.
+    """
     if "finite" in record:
         return record
     floats = [

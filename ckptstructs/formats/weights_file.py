@@ -64,7 +64,10 @@ class WeightsFile(abc.ABC):
 
     @abc.abstractmethod
     def graph(self, layer_classes: Collection[str] = ()) -> FileGraph:
-        """`layer_classes` names further classes that made-up names may come from."""
+        """Describes what the file holds, as nodes.
+
+        `layer_classes` names further classes that made-up names may come from.
+        """
 
     @abc.abstractmethod
     def check_sizes(self, keys: Sequence[str]) -> None:

@@ -101,7 +101,10 @@ def _add_tracked(walk: Walk, node: Node, part: Any) -> None:
 
 
 def _add_property(walk: Walk, node: Node, name: str) -> None:
-    """Keras's savers look at properties and class attributes too."""
+    """Adds a property whose weights the walk has not reached.
+
+    Keras's savers look at properties and class attributes too.
+    """
     try:
         value = getattr(walk.objects[node], name)
     except Exception:  # As they do.

@@ -92,7 +92,10 @@ _OTHER_CLASSES: tuple[tuple[Any, Kind], ...] = (
 
 
 def _tensorflow_classes(value: Any) -> tuple[tuple[Any, Kind], ...]:
-    """Empty unless `value` derives from one of them, so TensorFlow is imported by then."""
+    """The classes of TensorFlow to test `value` against.
+
+    Empty unless `value` derives from one of them, so TensorFlow is imported by then.
+    """
     if not any(c.__module__.startswith("tensorflow.") for c in type(value).__mro__):
         return ()
     tf = sys.modules["tensorflow"]

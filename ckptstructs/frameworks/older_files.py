@@ -29,7 +29,10 @@ def adapt(live: Walk, file: FileGraph) -> None:
 
 
 def _as_in_version_1(live: Walk) -> None:
-    """It had a wrapped torch module's parameters by position, and no buffers."""
+    """Shows the graph as format version 1 had it.
+
+    It had a wrapped torch module's parameters by position, and no buffers.
+    """
     for node, numbered in live.by_position.items():
         live.note_as_new(node, *node.children)
         node.children = numbered | node.children

@@ -70,7 +70,10 @@ def replicas(raw: Any) -> list[Any]:
 
 
 def let_tapes_watch(variable: Any) -> None:
-    """No tape watches a variable that was created frozen, even after it has thawed."""
+    """Makes a variable one that a tape will watch.
+
+    No tape watches a variable that was created frozen, even after it has thawed.
+    """
     raw = storage(variable)
     for replica in () if raw is None else replicas(raw):
         replica._trainable = True

@@ -269,7 +269,10 @@ class Walk:
             self.add_extra_state(node, value)
 
     def _is_in_module(self, node: Node) -> bool:
-        """Then the `state_dict` of that one covers it."""
+        """Whether a torch module is part of another.
+
+        Then the `state_dict` of that one covers it.
+        """
         above = node.parent
         return above is not None and (
             self.kind(above) is Kind.TORCH_MODULE or above in self.by_position

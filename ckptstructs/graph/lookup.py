@@ -72,7 +72,10 @@ def skipped(root: Node, skip: Sequence[Selector], where: str) -> set[Node]:
 
 
 def _all_paths(root: Node) -> Iterator[str]:
-    """A shared node has one for each edge that leads to it."""
+    """Lists the paths under a root.
+
+    A shared node has one for each edge that leads to it.
+    """
     for node in reach(root):
         above = "" if node is root else f"{node.path}/"
         yield from (above + paths.escape(name) for name in node.children)

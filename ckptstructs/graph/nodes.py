@@ -69,7 +69,10 @@ class Node:
 
 
 def _grown(names: Set[str], more: Collection[str]) -> Set[str]:
-    """In place if it can be, since a dict of a million keys excuses each in turn."""
+    """Adds names to a set.
+
+    In place if it can be, since a dict of a million keys excuses each in turn.
+    """
     grown = names if isinstance(names, set) else set(names)
     grown.update(more)
     return grown

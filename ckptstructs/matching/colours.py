@@ -104,7 +104,10 @@ class Side:
         return tuple(sorted(colours[index] for index in self.calls_of[layer]))
 
     def _is_anchor(self, call: Call) -> bool:
-        """A paired layer speaks for all beyond it, unless its calls must be told apart."""
+        """Whether a comparison of the wiring can stop at this call.
+
+        A paired layer speaks for all beyond it, unless its calls must be told apart.
+        """
         return call.layer in self.bound and len(self.calls_of[call.layer]) == 1
 
     def exact(self, call: Call) -> Hashable:

@@ -23,7 +23,10 @@ def mismatch_error(
     allow_unused: bool,
     unavailable: Collection[str] = (),
 ) -> MismatchError:
-    """No advice is given that needs one of the `unavailable` arguments."""
+    """Words all that does not fit, with what to do.
+
+    No advice is given that needs one of the `unavailable` arguments.
+    """
     report = plan.report(failed=True)
     missing = [] if allow_missing and plan.loads_a_weight else plan.missing
     unused = [] if allow_unused and plan.loads_a_weight else plan.unused

@@ -152,7 +152,10 @@ class Match:
         return (theirs.full_name or None) if isinstance(theirs, StoredNode) else None
 
     def _rename(self, ours: Node | None, theirs: Node) -> None:
-        """If its new path names nothing, a saved node is unused."""
+        """Pairs a saved node with the one that `rename` gives it.
+
+        If its new path names nothing, a saved node is unused.
+        """
         self._renamed.add(theirs)
         if ours:
             if ours is not self.live:  # Other parts of the file may belong there too.
@@ -198,7 +201,10 @@ class Match:
     def _pair_by_other_names(
         self, mine: dict[str, Node], others: dict[str, Node]
     ) -> None:
-        """Keras 2 also knew a weight by its own name, and some attributes have moved."""
+        """Pairs the children that are left, by other names that they go by.
+
+        Keras 2 also knew a weight by its own name, and some attributes have moved.
+        """
         taken = {o for n, o in others.items() if n in mine and _are_alike(mine[n], o)}
         spare: dict[str, Node] = {}
         for name, other in others.items():
@@ -310,7 +316,10 @@ def _is_unnamed_with_weights(layer: LayerNode) -> bool:
 
 
 def _is_reordered(*models: StackNode) -> bool:
-    """Only our own files name the layers that have no weights."""
+    """Whether two models list the same classes in different orders.
+
+    Only our own files name the layers that have no weights.
+    """
     ours, theirs = (
         [
             family
@@ -338,7 +347,10 @@ def _without_made_up_names(model: StackNode) -> dict[str, Node]:
 
 
 def _lacks_slots_for(ours: Node, theirs: Node) -> bool:
-    """A model that was compiled but never trained has no state for one that was."""
+    """Whether an optimizer with slots meets a saved one that was not built.
+
+    A model that was compiled but never trained has no state for one that was.
+    """
     return (
         isinstance(ours, OptimizerNode)
         and isinstance(theirs, OptimizerNode)

@@ -94,7 +94,10 @@ class Plan:
 
     @property
     def loads_a_weight(self) -> bool:
-        """A shared step count or a plain value alone is no match, if there are weights."""
+        """Whether the load would set anything of substance.
+
+        A shared step count or a plain value alone is no match, if there are weights.
+        """
         compiled = [
             child
             for node in self.active
@@ -113,7 +116,10 @@ class Plan:
         self.missing += nodes
 
     def _unmatched(self, nodes: Sequence[Node], blocked: set[Node]) -> list[TensorNode]:
-        """An optional part that is on both sides must match in full."""
+        """The tensors that have no counterpart, and need one.
+
+        An optional part that is on both sides must match in full.
+        """
         if self._used.issuperset(tensors_among(nodes)):
             return []
         root, partners = nodes[0], self.match.partners
@@ -161,7 +167,10 @@ class Plan:
         ]
 
     def _unbuilt_in_stacks(self, owners: set[Node]) -> list[LayerNode]:
-        """A stacked layer with no weights yet is not paired, and nor are its parts."""
+        """The unbuilt layers inside stacked ones, for which the file has weights.
+
+        A stacked layer with no weights yet is not paired, and nor are its parts.
+        """
         partners, found = self.match.partners, []
         for ours, theirs in self.match.pairs:
             if not (isinstance(ours, StackNode) and isinstance(theirs, StackNode)):

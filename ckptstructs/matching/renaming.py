@@ -50,7 +50,10 @@ class ByFunction:
                 self._follow(ours, theirs, tensor, names)
 
     def _follow(self, ours: Node, theirs: Node, tensor: Node, names: list[str]) -> None:
-        """`names` lead from `ours` to the place of a tensor that lies under `theirs`."""
+        """Pairs the nodes on the way to a renamed tensor.
+
+        `names` lead from `ours` to the place of a tensor that lies under `theirs`.
+        """
         for layer in _way(theirs, tensor):
             if _has_made_up_name(layer) and layer.name in names and layer.parent:
                 at, old = names.index(layer.name), layer.parent

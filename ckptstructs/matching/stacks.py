@@ -145,7 +145,10 @@ class Pairer:
         places: dict[LayerNode, Place],
         found: Pairing,
     ) -> None:
-        """Adding or cutting off a branch changes positions, but not what comes before."""
+        """Pairs layers by how many of their class come before them.
+
+        Adding or cutting off a branch changes positions, but not what comes before.
+        """
 
         def rank(layer: LayerNode) -> list[Hashable]:
             family = layer.label.family
@@ -228,7 +231,10 @@ def _own_label(layer: LayerNode) -> Label:
 
 
 def _first_inner_label(layer: LayerNode) -> Label:
-    """Old files do not record a nested model's name, but do those of its layers."""
+    """A layer's label or, for a nested model, that of its first layer with weights.
+
+    Old files do not record a nested model's name, but do those of its layers.
+    """
     for _ in range(8):
         if isinstance(layer, StackNode):
             layer = next(filter(holds_required_state, layer.stack.values()), layer)
@@ -244,7 +250,10 @@ def _grouped(layers: Iterable[LayerNode], keys: _Keys) -> _Groups:
 
 
 def by_chosen_names(live: list[LayerNode], saved: list[LayerNode]) -> Pairs:
-    """A nested model with no name of its own goes by that of its first layer."""
+    """Pairs the layers that the user named alike.
+
+    A nested model with no name of its own goes by that of its first layer.
+    """
     named: Pairs = []
     for label_of in (_own_label, _first_inner_label):
         named += _by_chosen_name(*unpaired(live, saved, named), label_of)

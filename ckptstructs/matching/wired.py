@@ -213,7 +213,10 @@ class WiredPairer:
         return False
 
     def _nearness(self) -> Callable[[LayerNode, LayerNode], bool]:
-        """Layers that hang from different paired layers are not the same one."""
+        """Makes a test of whether two layers hang from the same paired ones.
+
+        Layers that hang from different paired layers are not the same one.
+        """
         masks = [side.nearest_paired(self._bit) for side in self._sides]
 
         def is_near(*both: LayerNode) -> bool:
@@ -284,7 +287,10 @@ class WiredPairer:
             self._doubt_crossed_branches(ordered)
 
     def _by_creation(self, *both: Layers) -> Pairs | None:
-        """Keras numbers the names that it makes up. A named layer goes by its first call."""
+        """Sorts layers in the order in which they were made.
+
+        Keras numbers the names that it makes up. A named layer goes by its first call.
+        """
         is_numbered = all(
             len({n.label.family for n in layers}) == 1 for layers in both
         ) and all(layers[0].label.family for layers in both)
@@ -314,7 +320,10 @@ class WiredPairer:
                 self._found.alternative.append(pair)
 
     def _doubt_look_alikes(self, guessed: Pairs) -> None:
-        """Layers left over on both sides, with one kind and shapes, may be one that moved."""
+        """Offers to pair the layers that are left over, if any pair was a guess.
+
+        Layers left over on both sides, with one kind and shapes, may be one that moved.
+        """
         for live, saved in grouped(self._sides, Side.content) if guessed else ():
             pairs = zip(live, saved, strict=False)
             self._found.alternative.extend(
@@ -322,7 +331,10 @@ class WiredPairer:
             )
 
     def _doubt_insertions(self) -> None:
-        """A layer put in after its like may as well have been put in before it."""
+        """Offers the other pairing where a layer was put in beside its like.
+
+        A layer put in after its like may as well have been put in before it.
+        """
         for number, side in enumerate(self._sides):
             partner = {both[number]: both[1 - number] for both in self._found.pairs}
             for extra in side.open:

@@ -50,7 +50,10 @@ def flush(descriptor: int, folder: Path) -> None:
 
 
 def _flush_drive_cache(descriptor: int) -> bool:
-    """On macOS, fsync leaves the bytes in the drive's own cache."""
+    """Has the drive write out what it holds, where the system can.
+
+    On macOS, fsync leaves the bytes in the drive's own cache.
+    """
     import fcntl  # Here, so that the containers can be imported on Windows.
 
     if not hasattr(fcntl, "F_FULLFSYNC"):

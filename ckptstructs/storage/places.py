@@ -77,7 +77,10 @@ def store_of(place: Place) -> Store:
 
 
 def is_on_the_web(place: Place) -> bool:
-    """There, files can be read, but neither listed nor written."""
+    """Whether this is an HTTP URL.
+
+    There, files can be read, but neither listed nor written.
+    """
     return getattr(place, "protocol", "") in ("http", "https")
 
 

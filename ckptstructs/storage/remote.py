@@ -36,7 +36,10 @@ _TIMES = ("LastModified", "mtime", "last_modified", "created")
 
 @contextlib.contextmanager
 def _asking(url: Any) -> Iterator[None]:
-    """Whatever a client raises becomes an OSError, which is never taken for damage."""
+    """Wraps a request to the store.
+
+    Whatever a client raises becomes an OSError, which is never taken for damage.
+    """
     try:
         yield
     except MemoryError:
@@ -119,7 +122,10 @@ class RemoteStore:
         spool.close()
 
     def make(self, *, durable: bool) -> None:
-        """A bucket has no folders, and `makedirs` would make the bucket itself."""
+        """Refuses a place that cannot be written, and makes nothing.
+
+        A bucket has no folders, and `makedirs` would make the bucket itself.
+        """
         if places.is_on_the_web(self._folder):
             raise ArgumentError(f"Cannot save in {self._folder}: HTTP is for reading.")
 
@@ -145,7 +151,10 @@ class RemoteStore:
         return True
 
     def is_abandoned(self, name: str) -> bool:
-        """By the last listing, so that many such files cost no more requests than one."""
+        """Whether the file is over a day old.
+
+        By the last listing, so that many such files cost no more requests than one.
+        """
         found = self._listed.get(name) or self.stats().get(name)
         return bool(found and time.time() - found.modified > ABANDONED_AFTER_SECONDS)
 
@@ -308,7 +317,10 @@ class _WritableFile:
             self._file.close()
 
     def abandon(self) -> None:
-        """Closing a half-written file would publish it, and so would the collector."""
+        """Drops the upload, if it is not finished.
+
+        Closing a half-written file would publish it, and so would the collector.
+        """
         if not self._file.closed:
             with contextlib.suppress(Exception):
                 self._file.discard()

@@ -45,7 +45,7 @@ class Spool:
             yield from ((a, b - a) for a, b in zip(cuts[::2], cuts[1::2], strict=True))
 
     def put(self, file: Hashable, size: int, offset: int, data: bytes) -> None:
-        """`size` is that of the whole file."""
+        """Keeps bytes that were downloaded. `size` is that of the whole file."""
         try:
             with self._lock:
                 if self._descriptor is None:

@@ -70,7 +70,10 @@ class Writer:
             self._job.finish()
 
     def wait_for_others(self) -> None:
-        """Such as the writer of a `fit` that has raised. A failure stays that one's."""
+        """Waits for other writers of this folder in this process.
+
+        Such as the writer of a `fit` that has raised. A failure stays that one's.
+        """
         if job := _IN_FLIGHT.get(self._folder):
             job.wait()
 

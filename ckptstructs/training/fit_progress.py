@@ -175,7 +175,10 @@ class FitProgress:
             self._is_cut = True
 
     def _note_if_cut(self) -> None:
-        """After `stop_training`, Keras ends the epoch as if it were whole."""
+        """Notes whether the epoch was cut short.
+
+        After `stop_training`, Keras ends the epoch as if it were whole.
+        """
         self._count_last_execution()
         length = self._params.get("steps")
         if not self._model.stop_training:
@@ -218,7 +221,10 @@ class FitProgress:
             require_monitor(ranking.monitor, self._metrics)
 
     def after_all_callbacks(self) -> None:
-        """A later callback may have made this epoch the last."""
+        """Saves the epoch if it is the last, and is not saved yet.
+
+        A later callback may have made this epoch the last.
+        """
         if self._model.stop_training and not (self._is_cut or self._is_epoch_saved):
             self._save_epoch()
 
@@ -242,7 +248,10 @@ class FitProgress:
         return self._is_due or bool(is_called)
 
     def _count_last_execution(self) -> None:
-        """Keras does not say how many batches it had, but an optimizer usually counts them."""
+        """Counts the batches of an epoch's last execution.
+
+        Keras does not say how many batches it had, but an optimizer usually counts them.
+        """
         if self.loop.stride > 1:
             counted = running_values.iterations(self._model) - self._iterations
             if abs(counted - self._position.batch) < self.loop.stride:

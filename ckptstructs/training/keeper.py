@@ -104,7 +104,10 @@ class Keeper:
     def write(
         self, step: int, captured: Capture, record: Record, talk: Talk, *, replace: bool
     ) -> None:
-        """Every process writes its part. All else is the chief's work."""
+        """Writes a step, and prunes those that it replaces.
+
+        Every process writes its part. All else is the chief's work.
+        """
         faulty: list[str] = []
         record = {**record, **self.retention.as_record()}
         batches = _noting_record(captured, record, faulty, talk)

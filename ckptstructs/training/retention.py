@@ -43,11 +43,17 @@ class Retention:
         )
 
     def as_record(self) -> Record:
-        """So that a manager that lacks these options still honours them."""
+        """These options, as a step records them.
+
+        So that a manager that lacks these options still honours them.
+        """
         return {"ranking": self.ranking, "keep_every": self.keep_every}
 
     def kept(self, records: Mapping[int, Record]) -> set[int]:
-        """`records` is oldest first. A step that is not finite pushes out no finite one."""
+        """The steps that must stay.
+
+        `records` is oldest first. A step that is not finite pushes out no finite one.
+        """
         if self.keep is None:
             return set(records)
         finite = [step for step, record in records.items() if is_finite(record)]
@@ -61,15 +67,18 @@ class Retention:
         return {*newest, *milestones, *self.best(records)}
 
     def best(self, records: Mapping[int, Record]) -> Iterator[int]:
-        """By this ranking and, among the steps that were saved under another, by that."""
+        """The steps that stay for being the best.
+
+        By this ranking and, among the steps that were saved under another, by that.
+        """
         if self.ranking:
             yield from self.ranking.best(records)
         others: dict[Ranking, dict[int, Record]] = {}
         for step, record in records.items():
             for ranking in self._other_rankings(record):
                 others.setdefault(ranking, {})[step] = record
-        for ranking, rivals in others.items():
-            yield from ranking.best(rivals)
+        for ranking, ranked in others.items():
+            yield from ranking.best(ranked)
 
     def _other_rankings(self, record: Record) -> list[Ranking]:
         if "ranking" not in record and not self.ranking:

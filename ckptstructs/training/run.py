@@ -67,7 +67,7 @@ class Run:
         replace: bool = False,
         wait: bool = True,
     ) -> None:
-        """`root` is what to save, if that is more than the run's own."""
+        """Saves a step. `root` is what to save, if that is more than the run's own."""
         self.wait()
         team, keeper = self.team(), self.keeper
         if job := workers.job():

@@ -1,4 +1,5 @@
 import html
+import importlib.metadata
 import os
 import pty
 import shutil
@@ -198,6 +199,14 @@ def test_other_peoples_checkpoints(run, tmp_path):
         compared = run("diff", path, path, "--json")
         assert compared["same"] + compared["not_compared"] == count
         assert run("graph", path) == dot_graph_from_checkpoint(path)
+
+
+def test_the_version_is_that_of_the_installed_package(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+
+    installed = importlib.metadata.version("ckptstructs")
+    assert capsys.readouterr().out == f"ckptstructs {installed}\n"
 
 
 def test_keys_stay_text_in_the_terminal(run, save):

@@ -80,7 +80,10 @@ class ContainerLayer(UncalledLayer, HasEntries):
 
     @classmethod
     def _empty(cls: type[_Self]) -> _Self:
-        """A subclass may take other arguments, or fill itself, in `__init__`."""
+        """Makes an empty container of this class, without its constructor.
+
+        A subclass may take other arguments, or fill itself, in `__init__`.
+        """
         container: _Self = cls.__new__(cls)
         ContainerLayer.__init__(container)
         return container

@@ -89,14 +89,20 @@ class BaseLayer(keras.layers.Layer):  # type: ignore[misc, name-defined]
         self._track_trackable(entry, key)
 
     def _is_framework_attribute(self, name: str) -> bool:
-        """Keras's SavedModel loader and saver keep their notes on each layer."""
+        """Whether Keras, and not the user, sets this attribute.
+
+        Keras's SavedModel loader and saver keep their notes on each layer.
+        """
         return name in ("_serialized_attributes", "keras_api", "_metrics", "call")
 
     def _is_being_captured(self) -> bool:
         return trackables.in_function_or_tape()
 
     def _note_use(self, *, training: bool = False) -> None:
-        """Called when the host gathers what it is about to train."""
+        """Lets a subclass note that it is in use.
+
+        Called when the host gathers what it is about to train.
+        """
 
     @property
     def trainable_weights(self) -> list[Any]:

@@ -100,6 +100,9 @@ def _tables() -> Any:
 
 
 def _type_to_encode(tensor: Any) -> DType | None:
-    """Not every Keras can write these types to HDF5."""
+    """The variable's type, if its value must be stored as bytes.
+
+    Not every Keras can write these types to HDF5.
+    """
     name = getattr(tensor.dtype, "name", tensor.dtype)
     return dtypes.named(name) if name in ("string", "bfloat16") else None

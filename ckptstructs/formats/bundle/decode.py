@@ -139,7 +139,10 @@ def _stored_node(
 
 
 def _keys_under(key: str, listed: Collection[str]) -> dict[str, str]:
-    """One attribute can stand for several tensors, whose keys extend its own."""
+    """The keys of an attribute's tensors, by suffix.
+
+    One attribute can stand for several tensors, whose keys extend its own.
+    """
     known = ("", "-keys", "-values")
     found = {suffix: key + suffix for suffix in known if key + suffix in listed}
     return found or {k.removeprefix(key): k for k in listed if k.startswith(key)}

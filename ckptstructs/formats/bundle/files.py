@@ -85,7 +85,10 @@ class Version:
         return data_name(self._name, shard, self.header.shards)
 
     def hold(self, shards: Iterable[int]) -> None:
-        """Not every shard has to exist. That is damage only if a tensor is in it."""
+        """Opens these shards, and keeps them open.
+
+        Not every shard has to exist. That is damage only if a tensor is in it.
+        """
         new = [n for n in shards if n not in self._held and 0 <= n < self.header.shards]
         if not self.store.is_remote:
             del new[_MOST_HELD_OPEN - len(self._held) :]

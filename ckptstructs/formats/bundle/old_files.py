@@ -65,7 +65,10 @@ def _stored_among(nodes: Iterable[Node]) -> list[StoredNode]:
 
 
 def _number_keras_3_layers(model: Node) -> None:
-    """Keras 3's `tf.train.Checkpoint` reaches a model's layers by its private lists."""
+    """Gives a Keras 3 model's layers the edges that Keras 2 gave them.
+
+    Keras 3's `tf.train.Checkpoint` reaches a model's layers by its private lists.
+    """
     if operations := model.children.pop("_operations", None):
         model.children |= {f"layer-{n}": op for n, op in operations.children.items()}
     inner = model.children.get("_functional")
@@ -117,7 +120,10 @@ def is_metric(node: Node) -> bool:
 
 
 def _is_optimizer(node: Node) -> bool:
-    """Of one without slots. A model that counts steps in `iter` has no learning rate."""
+    """Whether a node looks like an optimizer.
+
+    Of one without slots. A model that counts steps in `iter` has no learning rate.
+    """
     edges = node.children.keys()
     return ("iter" in edges and bool(edges & {"learning_rate", "decay"})) or (
         "_variables" in edges and bool(edges & {"_iterations", "iterations"})
@@ -157,7 +163,10 @@ def _modernise_optimizer(node: OptimizerNode, variables: _ByName) -> None:
 
 
 def _owner(slot: Node, variables: _ByName) -> Node | None:
-    """Keras 2 lists slots in an order of its own, but names each after its variable."""
+    """Finds the variable that a slot is for.
+
+    Keras 2 lists slots in an order of its own, but names each after its variable.
+    """
     if not isinstance(slot, StoredNode):
         return None
     parts = slot.full_name.split("/")
@@ -169,7 +178,10 @@ def _owner(slot: Node, variables: _ByName) -> Node | None:
 
 
 def _label_layers(model: StackNode, families: set[str]) -> None:
-    """A layer's name survives only as a scope in the names of its variables."""
+    """Gives stacked layers their names.
+
+    A layer's name survives only as a scope in the names of its variables.
+    """
     scopes = {
         layer: scope
         for layer in stacked(model).values()

@@ -80,7 +80,10 @@ def encode(extents: Extents) -> bytes:
 
 
 def key_of(key: str, extents: Extents) -> bytes:
-    """Zero, the name, the rank and the extents, in a code that sorts as they do."""
+    """The key of a slice's entry in the index.
+
+    Zero, the name, the rank and the extents, in a code that sorts as they do.
+    """
     parts = key.encode(errors="surrogateescape").split(b"\xff")
     escaped = b"\xff\x00".join(part.replace(b"\x00", b"\x00\xff") for part in parts)
     rank = b"\x01" + bytes([len(extents)]) if extents else b"\x00"
@@ -89,7 +92,10 @@ def key_of(key: str, extents: Extents) -> bytes:
 
 
 def _signed(number: int) -> bytes:
-    """Two's complement in n bytes, whose first n bits are inverted to tell n."""
+    """Encodes a number for a slice's key.
+
+    Two's complement in n bytes, whose first n bits are inverted to tell n.
+    """
     length = (~number if number < 0 else number).bit_length() // 7 + 1
     marker = ((1 << length) - 1) << (7 * length)
     return ((number % (1 << 8 * length)) ^ marker).to_bytes(length, "big")

@@ -33,7 +33,10 @@ def encode(dtype: DType, shape: Shape) -> tuple[int, bytes]:
 
 @functools.lru_cache(maxsize=4096)
 def decode(number: int, encoded_shape: bytes) -> Spec:
-    """A number from a later TensorFlow is no damage. It gives an opaque type."""
+    """Reads an entry's type and shape.
+
+    A number from a later TensorFlow is no damage. It gives an opaque type.
+    """
     message = protos.parse(protos.Shape, encoded_shape)
     if number < 1 or message.unknown_rank or len(message.dim) > _MOST_DIMENSIONS:
         raise Malformed("a tensor has no type, or no shape")

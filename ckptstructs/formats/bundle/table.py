@@ -33,7 +33,7 @@ def check_size(size: int, rows: int = 0) -> None:
 
 
 def encode(rows: Iterable[Row]) -> bytes:
-    """`rows` must be in the order of their keys."""
+    """Makes an index file. `rows` must be in the order of their keys."""
     file, listing = bytearray(), []
     block: list[Row] = []
     size = 0

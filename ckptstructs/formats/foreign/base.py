@@ -144,7 +144,10 @@ class ForeignFile(WeightsFile):
         return self.damaged(f"it ends before {paths.printable(key)} does")
 
     def check(self, keys: Sequence[str]) -> None:
-        """With no checksums, this only finds out that the tensors can be read."""
+        """Reads the tensors, and keeps none.
+
+        With no checksums, this only finds out that the tensors can be read.
+        """
         self.check_sizes(keys)
         wanted: dict[ReadableFile, list[Range]] = {}
         for key in keys:
@@ -158,7 +161,10 @@ class ForeignFile(WeightsFile):
         self._check_version()
 
     def _check_version(self) -> None:
-        """With no checksums, nothing else would show parts of two versions."""
+        """Raises if the file has changed since it was opened.
+
+        With no checksums, nothing else would show parts of two versions.
+        """
         files = (
             {stream.file for stream in self._streams} if self.store.is_remote else ()
         )

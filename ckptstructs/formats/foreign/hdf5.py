@@ -51,7 +51,10 @@ class Contents:
             return None if found is None else _text(found)
 
     def texts(self, group: str, name: str) -> list[str] | None:
-        """Keras 2 cuts a list that is too long for one attribute into `name0` and so on."""
+        """Reads an attribute that is a list of names.
+
+        Keras 2 cuts a list that is too long for one attribute into `name0` and so on.
+        """
         parts = [self.attribute(group, name)]
         if parts[0] is None:
             parts.clear()

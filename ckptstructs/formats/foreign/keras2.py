@@ -157,7 +157,10 @@ class Keras2Layout:
         return node
 
     def _slot(self, parts: list[str], stored: StoredNode) -> tuple[str, Node] | None:
-        """Before Keras 2.11 that was `Adam/<variable>/m`, and then `Adam/m/<variable>`."""
+        """The name of a slot and its variable, if the weight's name tells them.
+
+        Before Keras 2.11 that was `Adam/<variable>/m`, and then `Adam/m/<variable>`.
+        """
         rest = parts[2:] if parts[0].startswith("training") else parts[1:]
         for name, variable in (
             ((rest[-1], rest[:-1]), (rest[0], rest[1:])) if rest else ()

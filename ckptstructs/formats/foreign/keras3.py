@@ -97,7 +97,10 @@ class Keras3Layout:
         name: str | None = None,
         config: Any = None,
     ) -> LayerNode:
-        """`entry` is its key in a list, such as `dense_1`, which tells its class."""
+        """Makes the node of a group.
+
+        `entry` is its key in a list, such as `dense_1`, which tells its class.
+        """
         is_list = _VARS not in group.groups and not self._has_attributes(group)
         listed = (
             group
@@ -124,7 +127,10 @@ class Keras3Layout:
 
     @staticmethod
     def _has_attributes(group: _Group) -> bool:
-        """A shard leaves out the `vars` of a model that has no variables of its own."""
+        """Whether the group is a model's, and not a list's.
+
+        A shard leaves out the `vars` of a model that has no variables of its own.
+        """
         return not group.groups.keys().isdisjoint(_LAYERS)
 
     def _add_variables(self, node: LayerNode, variables: dict[str, str]) -> None:

@@ -59,7 +59,10 @@ def stacks_in(config: Any) -> Iterator[tuple[str, Any]]:
 
 
 def wiring(model: Any, nodes: Mapping[str, LayerNode]) -> list[Call]:
-    """`nodes` are the model's layers, by name. If the config is not clear, there is none."""
+    """Reads a model's calls from its config.
+
+    `nodes` are the model's layers, by name. If the config is not clear, there is none.
+    """
     try:
         if model["class_name"] == "Sequential":
             return _chain(entries(model), nodes)
@@ -140,7 +143,10 @@ class _Graph:
                 yield from self._references(inner, key)
 
     def _call_number(self, entry: Entry, index: int) -> int:
-        """A nested Functional model counts its own inner call, which is not listed."""
+        """Which of a layer's listed calls a config refers to.
+
+        A nested Functional model counts its own inner call, which is not listed.
+        """
         if len(entry.whole["inbound_nodes"]) <= 1:
             return 0
         return index - (entry.is_stack and entry.cls != "Sequential")

@@ -31,7 +31,10 @@ def file_graph(file: WeightsFile, layer_classes: Collection[str]) -> FileGraph:
 
 
 def _excuse_slots_in_scopes(root: Node) -> bool:
-    """An optimizer that is made in a scope puts it before each name: `train/fc/w/Adam`."""
+    """Marks as optional the slots whose names begin with another scope.
+
+    An optimizer that is made in a scope puts it before each name: `train/fc/w/Adam`.
+    """
     found = False
     pending: list[tuple[Node, tuple[str, ...]]] = [(root, ())]
     variables: dict[tuple[str, ...], tuple[Node, StoredNode]] = {}

@@ -155,7 +155,10 @@ def to_numpy(value: Any) -> tuple[str, Array]:
 
 
 def from_numpy(sort: str, array: Array, like: Any) -> Any:
-    """On the devices of `like`, if that is a JAX array that this one can be laid out as."""
+    """Makes a JAX array.
+
+    On the devices of `like`, if that is a JAX array that this one can be laid out as.
+    """
     if isinstance(like, jax.Array) and _is_key(like):
         like = jax.random.key_data(like)
     if isinstance(like, jax.Array) and (
@@ -201,7 +204,10 @@ def _aligned(spec: Spec) -> Array:
 
 
 def _put(arrays: Sequence[Array], places: Sequence[_Place]) -> list[Any]:
-    """JAX may keep the memory of `arrays`, so it must never be used again."""
+    """Puts arrays on their devices.
+
+    JAX may keep the memory of `arrays`, so it must never be used again.
+    """
     groups: dict[_Place, list[int]] = {}
     for index, place in enumerate(places):
         groups.setdefault(place, []).append(index)

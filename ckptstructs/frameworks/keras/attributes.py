@@ -80,7 +80,10 @@ def passed_over(owner: Any) -> list[tuple[str, Any]]:
 def _candidates(
     names: tuple[str, ...], without: frozenset[str]
 ) -> tuple[list[str], Callable[[dict[str, Any]], Sequence[Any]]]:
-    """Layers of one class have the same sixty names, and each value costs a cache miss."""
+    """The attributes that may hold state, and a function that gets their values.
+
+    Layers of one class have the same sixty names, and each value costs a cache miss.
+    """
     kept = [name for name in names if name not in _BOOKKEEPING and name not in without]
     if len(kept) < 2:
         return kept, lambda attributes: [attributes[name] for name in kept]

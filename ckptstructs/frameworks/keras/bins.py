@@ -20,7 +20,10 @@ class BinBoundaries(State):
 
     @staticmethod
     def _is_summary(arrays: Arrays) -> bool:
-        """Keras 2's own checkpoints hold the quantiles that the boundaries come from."""
+        """Whether the file has a summary in place of the boundaries.
+
+        Keras 2's own checkpoints hold the quantiles that the boundaries come from.
+        """
         return bool(arrays[""].ndim == 2)
 
     def write(self, arrays: Arrays, session: Any) -> None:

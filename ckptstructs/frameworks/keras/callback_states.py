@@ -22,7 +22,10 @@ def kind_of(callback: Any) -> str | None:
 
 
 def _by_name(callbacks: Sequence[Any]) -> dict[str, Any]:
-    """A name stays the same if other callbacks are added, removed or reordered."""
+    """The callbacks whose state we keep, each under a name.
+
+    A name stays the same if other callbacks are added, removed or reordered.
+    """
     found: dict[str, Any] = {}
     for callback in filter(kind_of, callbacks):
         name = f"{kind_of(callback)} of {callback.monitor}"

@@ -17,7 +17,10 @@ _DEEPEST = 4
 
 
 def of(model: Any, nodes: Mapping[int, LayerNode]) -> list[Call]:
-    """`nodes` has the node of each of the model's layers, by the layer's id."""
+    """Lists a model's calls, each after those that feed it.
+
+    `nodes` has the node of each of the model's layers, by the layer's id.
+    """
     if layers.is_sequential(model):
         chain = [
             Call(nodes.get(id(layer)), *_classes(layer), ((index, 0),), serial=index)
@@ -82,7 +85,10 @@ def _classes(layer: Any) -> tuple[str, str]:
 
 
 def _settings(layer: Any, arguments: Any, keywords: Any) -> str:
-    """Read from its attributes, since `get_config` is slow and may be the user's code."""
+    """A digest of a call's plain settings.
+
+    Read from its attributes, since `get_config` is slow and may be the user's code.
+    """
     own = [
         (name, value)
         for name, value in layer.__dict__.items()

@@ -77,7 +77,9 @@ class Loop:
         """Ends the data's epoch, which `fit` does not if it stops at the very last batch."""
 
     def build_metrics(self) -> None:
-        """On TensorFlow, compiled metrics get their variables at the first batch.
+        """Has the compiled metrics make their variables.
+
+        On TensorFlow, compiled metrics get their variables at the first batch.
 
         Call it from `then`.
         """

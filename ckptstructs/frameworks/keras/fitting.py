@@ -50,7 +50,10 @@ def is_built(model: Any) -> bool:
 
 
 def count_weights(model: Any) -> int:
-    """Without the optimizers' state, which a load builds by itself."""
+    """Counts a model's weights.
+
+    Without the optimizers' state, which a load builds by itself.
+    """
     walk = Walk(model)
     return len(tensors_among(reach(walk.root, walk.of_kind(Kind.OPTIMIZER))))
 

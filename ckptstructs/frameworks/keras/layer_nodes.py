@@ -100,7 +100,10 @@ def _stack(
 
 
 def _visit_wrapped_module(walk: Walk, node: LayerNode, wrapper: Any) -> None:
-    """Keras wraps a module when it is assigned. Paths leave the wrapper out, as the user did."""
+    """Gives a wrapper's node the parts of its torch module.
+
+    Keras wraps a module when it is assigned. Paths leave the wrapper out, as the user did.
+    """
     walk.by_position[node] = {}
     parts = dict(anatomy.parts(wrapper.module))
     others = [part for part in anatomy.parts(wrapper) if part[0] != "module"]

@@ -137,13 +137,19 @@ def derives_state(layer: Any) -> bool:
 
 
 def sync_state(model: Any) -> None:
-    """During `fit`, JAX keeps the values outside the variables."""
+    """Brings a model's variables up to date.
+
+    During `fit`, JAX keeps the values outside the variables.
+    """
     if getattr(model, "_jax_state", None):
         model.jax_state_sync()
 
 
 def retrace(model: Any) -> None:
-    """Traced functions hold derived state, like a vocabulary, as a constant."""
+    """Has a model trace its functions again.
+
+    Traced functions hold derived state, like a vocabulary, as a constant.
+    """
     for step in ("train", "test", "predict"):
         if getattr(model, f"{step}_function", None) is not None:
             getattr(model, f"make_{step}_function")(force=True)

@@ -114,7 +114,10 @@ def _note_what_is_stored(live: Walk, node: LayerNode, owner: Any) -> None:
 
 
 def _replace_states(live: Walk, node: LayerNode, owner: Any) -> None:
-    """One state takes the place of those that our own files keep apart."""
+    """Gives a layer that loads itself the state that calls its hooks.
+
+    One state takes the place of those that our own files keep apart.
+    """
     names = [
         name
         for name in (hooks.OWN_VARIABLES, hooks.ASSETS, "vocabulary")
@@ -134,7 +137,10 @@ def _replace_states(live: Walk, node: LayerNode, owner: Any) -> None:
 
 
 def _as_in_a_config(live: Walk, call: Call) -> Call:
-    """A config tells a layer's very class, and not what that extends."""
+    """Describes a live call as a config would.
+
+    A config tells a layer's very class, and not what that extends.
+    """
     cls = call.detail.partition("(")[0]
     settings = vars(live.objects[call.layer]) if call.layer else {}
     has_detail = cls == "InputLayer" or hasattr(settings.get("activation"), "__name__")

@@ -60,7 +60,10 @@ def keeps_averages(optimizer: Any) -> bool:
 
 
 def _has_idle_momentum(optimizer: Any) -> bool:
-    """Some versions of SGD keep slots even without momentum, and some do not."""
+    """Whether this is an SGD with no use for its slots.
+
+    Some versions of SGD keep slots even without momentum, and some do not.
+    """
     is_sgd = algorithm(optimizer) == "SGD"
     return is_sgd and hyperparameters(optimizer).get("momentum") == 0
 

@@ -208,7 +208,10 @@ class _Decoder:
         return made
 
     def _record(self, node: Any, like: Any) -> Any:
-        """Made without running any code of its class."""
+        """Decodes a dataclass or a named tuple.
+
+        Made without running any code of its class.
+        """
         names = list(node["fields"])
         cls = self._class(
             node, like, lambda c: _is_record_class(c) and fields_of(c) == names
@@ -222,7 +225,10 @@ class _Decoder:
         return record
 
     def _class(self, node: Any, like: Any, fits: Any) -> Any:
-        """One that the program has defined. A file never causes an import."""
+        """Finds the class that a file names.
+
+        One that the program has defined. A file never causes an import.
+        """
         module, name = node["class"]
         if type(like).__qualname__ == name and fits(type(like)):
             return type(like)

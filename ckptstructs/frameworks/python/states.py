@@ -180,7 +180,10 @@ class Refilled(Nested):
                     )
 
     def caution(self, arrays: Arrays, session: Any) -> str | None:
-        """A list of arrays may be a model's weights, which the file is not meant to recast."""
+        """Says how the file would change the form of the list, if it would.
+
+        A list of arrays may be a model's weights, which the file is not meant to recast.
+        """
         own = self.structure
         if not (isinstance(own, list) and own):
             return None

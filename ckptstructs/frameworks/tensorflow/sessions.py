@@ -63,7 +63,10 @@ class InSession(Backend):
         return Incoming(arrays, partial(self._assign, variables, arrays))
 
     def keep(self, variables: Sequence[Any]) -> Action:
-        """A load may be what gives a variable its first value."""
+        """Returns what puts back the variables that have a value now.
+
+        A load may be what gives a variable its first value.
+        """
         checks = {
             index: check
             for index, variable in enumerate(variables)
@@ -84,7 +87,10 @@ class InSession(Backend):
 def _without_shared_feeds(
     variables: Sequence[Any], arrays: Sequence[Array]
 ) -> Iterator[list[tuple[Any, Array]]]:
-    """Variables that were made from one tensor cannot be fed in one run."""
+    """Splits the variables into groups that can be fed together.
+
+    Variables that were made from one tensor cannot be fed in one run.
+    """
     batch: dict[str, tuple[Any, Array]] = {}
     for variable, array in zip(variables, arrays, strict=True):
         op = variable.initializer

@@ -87,7 +87,10 @@ def _order(ours: list[str | None], theirs: list[str | None], group: int) -> list
 
 
 def _is_slot_of_another(slot: Any, parameter: Any) -> bool:
-    """A factored slot has a size of one on some axes."""
+    """Whether a slot's shape does not fit this parameter.
+
+    A factored slot has a size of one on some axes.
+    """
     return (
         held.framework_of(slot) is not None
         and slot.ndim == parameter.ndim

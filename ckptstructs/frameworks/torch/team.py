@@ -31,7 +31,10 @@ class _Board:
         self._store, self.put, self.delete = store, store.set, store.delete_key
 
     def get(self, key: str, seconds: float) -> str | None:
-        """It polls, since a call that waits would keep other threads from the store."""
+        """Waits for a key's value.
+
+        It polls, since a call that waits would keep other threads from the store.
+        """
         start = time.monotonic()
         while not self._store.check([key]):
             if (waited := time.monotonic() - start) > seconds:

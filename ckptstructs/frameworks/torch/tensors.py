@@ -152,7 +152,7 @@ def to_numpy(tensor: Any) -> Array:
 
 
 def from_numpy(array: Array, like: Any) -> Any:
-    """On the device of `like`, if that is a tensor."""
+    """Makes a torch tensor. On the device of `like`, if that is a tensor."""
     dtype = getattr(torch, array.dtype.name)
     if dtype.is_floating_point and dtype not in _SHARED_FLOATS:
         array = array.view(f"i{array.itemsize}")

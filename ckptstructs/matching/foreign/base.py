@@ -40,7 +40,10 @@ class ForeignMatch(Match):
         self._accept(ours, stacks.Pairing(found.pairs, other_way, []))
 
     def _are_in_another_order(self, ours: StackNode, theirs: StackNode) -> bool:
-        """Layers with no weights count too, since the file names them."""
+        """Whether two models list the same layers in different orders.
+
+        Layers with no weights count too, since the file names them.
+        """
         return any(
             mine != others and sorted(mine) == sorted(others)
             for mine, others in zip(

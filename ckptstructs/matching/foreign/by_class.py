@@ -44,7 +44,10 @@ class Keras3Match(ForeignMatch):
             self._waiting_stacks.append((ours, theirs))
 
     def _hand_to_hooks(self, ours: LayerNode, theirs: LayerNode) -> None:
-        """A layer that loads itself gets all that the file has for it, as in Keras."""
+        """Pairs a layer's hooks with one node for its stored values and assets.
+
+        A layer that loads itself gets all that the file has for it, as in Keras.
+        """
         if HOOKS not in theirs.children:
             keys = {
                 f"/vars/{name}": node.keys[""]
@@ -76,7 +79,10 @@ class Keras3Match(ForeignMatch):
             self._accept(ours, lineups.joined([named, *found]))
 
     def _has_state(self, layer: LayerNode) -> bool:
-        """A layer that loads itself may have state that no variable shows."""
+        """Whether a layer has anything to load.
+
+        A layer that loads itself may have state that no variable shows.
+        """
         return (
             super()._has_state(layer)
             or layer.family in self._hooked
@@ -120,7 +126,10 @@ def _attributes(node: LayerNode) -> dict[str, Node]:
 def _by_class(
     live: Layers, saved: Layers, *, by_names: bool = True
 ) -> tuple[stacks.Pairing, list[tuple[Layers, Layers]]]:
-    """A class of the user's own that only one side has may have been renamed."""
+    """Pairs layers by chosen names, and groups the rest by class.
+
+    A class of the user's own that only one side has may have been renamed.
+    """
     named = stacks.by_chosen_names(live, saved) if by_names else []
     live, saved = stacks.unpaired(live, saved, named)
     known = _BUILT_IN - {"model"} | {n.family for n in live} & {n.family for n in saved}

@@ -37,7 +37,9 @@ def joined(pairings: Iterable[Pairing]) -> Pairing:
 
 
 def pair(live: Layers, saved: Layers, skipped: set[Node], *, is_exact: bool) -> Pairing:
-    """`is_exact` is for a file that lists the layers just as their holder did.
+    """Pairs two lists of layers, and notes the twins that are in doubt.
+
+    `is_exact` is for a file that lists the layers just as their holder did.
 
     Otherwise the order in which Keras numbered them must bear it out.
     """
@@ -155,5 +157,8 @@ def _is_sorted(layers: Layers) -> bool:
 
 
 def _is_chain(holder: Node | None) -> bool:
-    """A Functional model lists its branches in an order that is easily changed."""
+    """Whether the order of a holder's layers is that in which they run.
+
+    A Functional model lists its branches in an order that is easily changed.
+    """
     return getattr(holder, "is_sequential", True)

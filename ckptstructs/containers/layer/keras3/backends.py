@@ -26,7 +26,10 @@ class Stateless(keras.Layer):  # type: ignore[misc]
         return scope is not None and scope.collect_losses
 
     def _note_use(self, *, training: bool = False) -> None:
-        """Called when the host gathers what it is about to train."""
+        """Lets a subclass note that it is in use.
+
+        Called when the host gathers what it is about to train.
+        """
 
 
 class OnTorch(Stateless):

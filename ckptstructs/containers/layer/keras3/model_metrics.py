@@ -18,7 +18,10 @@ _MODEL_VISITS_EVERY_LAYER = "_flatten_layers" in _MODEL_METRICS.co_names
 
 
 def of(container: Any) -> list[Any]:
-    """Must be called directly from the container's `metrics` property."""
+    """Lists the container's metrics that its host has not listed yet.
+
+    Must be called directly from the container's `metrics` property.
+    """
     caller = asker = sys._getframe(2)
     while asker.f_code is _LAYER_METRICS and asker.f_back:
         asker = asker.f_back

@@ -32,7 +32,10 @@ def prepare(entry: Any) -> None:
 
 
 def _track_plain_parts(layer: Any) -> None:
-    """Keras 3 hides a layer's lists and dicts, such as a stacked RNN's cells."""
+    """Has TensorFlow track what a layer holds in plain structures.
+
+    Keras 3 hides a layer's lists and dicts, such as a stacked RNN's cells.
+    """
     for name, part in anatomy.parts(layer):
         if not isinstance(part, Trackable):
             # A restore that has waited this long would overwrite trained values.
