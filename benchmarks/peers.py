@@ -98,7 +98,8 @@ def a_failed_overwrite_keeps_the_old(old, save, load, at):
 
 
 def a_failed_load_changes_nothing(old, save, load, at):
-    assert raises(load, new := Net(last=1), at)
+    new = Net(last=1)
+    assert raises(load, new, at)
     return not np.array_equal(old.body.kernel, new.body.kernel)
 
 
