@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from ckptstructs import errors, interrupts, threads
-from ckptstructs.checkpoint import check
+from ckptstructs.checkpoint import check, heap
 from ckptstructs.errors import CheckpointError, CorruptCheckpointError
 from ckptstructs.formats.weights_file import WeightsFile
 from ckptstructs.frameworks.keras.derived import DerivedState
@@ -72,9 +72,10 @@ def apply(
                         check.StoredArrays(file, plan.loads[node][0]), transfer.session
                     )
         derived.recompute()
+        trim = heap.trimmer()
         with interrupts.held():
             undo.pop_all()
-            interrupt = _stream(file, rest, transfer)
+            interrupt = _stream(file, rest, transfer, trim)
             finish()
             derived.note_as_adapted()
             stale = derived.refresh_traces() if transfer.is_eager else []
@@ -158,7 +159,7 @@ def _as_disk_failure(file: WeightsFile) -> Iterator[None]:
 
 
 def _stream(
-    file: WeightsFile, loads: list[_Load], transfer: Transfer
+    file: WeightsFile, loads: list[_Load], transfer: Transfer, trim: Callable[[], None]
 ) -> BaseException | None:
     """Returns an interrupt that came without a signal, for raising at the end."""
     pending = _batches(loads)[::-1]
@@ -167,6 +168,7 @@ def _stream(
     while pending:
         try:
             _assign(file, pending[-1], transfer)
+            trim()
             pending.pop()
         except KeyboardInterrupt as error:
             if interrupted.setdefault(len(pending), error) is not error:
