@@ -204,7 +204,10 @@ def _copy(path: str, value: Any) -> Array:
     if kind_of(value) is Kind.VARIABLE:
         value = Transfer(value, None).read([value])[0]
     found = arrays.to_numpy(value)
-    array = np.array(found[1] if found else value, order="C")
+    try:
+        array = np.array(found[1] if found else value, order="C")
+    except ValueError as error:
+        raise ValueError(f"The value for {path!r} is not an array: {error}") from None
     if not dtypes.of_array(array).is_number:
         raise TypeError(
             f"The value for {path!r} is not an array of numbers, but a "

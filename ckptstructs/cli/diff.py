@@ -24,6 +24,8 @@ def run(options: argparse.Namespace) -> int:
     found: dict[str, list[dict[str, Any]]] = {kind: [] for kind in _COLOURS}
     same = 0
     with opened(options.a) as file_a, opened(options.b) as file_b:
+        for file in (file_a, file_b):
+            file.check([])  # A `.keras` file has one checksum for all.
         old, new = (
             {t.identity: t for t in catalog.tensors_in(f)} for f in (file_a, file_b)
         )

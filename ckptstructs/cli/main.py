@@ -113,5 +113,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         message = str(error) or "There is not enough memory."
         if isinstance(error, OSError) and error.filename:
             message = f"{error.strerror}: {error.filename}"
-        print(f"ckptstructs: {paths.printable(message)}", file=sys.stderr)
+        lines = map(paths.printable, f"ckptstructs: {message}".split("\n"))
+        print(*lines, sep="\n", file=sys.stderr)
         return 1 if isinstance(error, CorruptCheckpointError) else 2

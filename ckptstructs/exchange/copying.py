@@ -6,12 +6,12 @@ from typing import NamedTuple
 from ckptstructs import threads
 from ckptstructs.errors import ArgumentError, CheckpointError
 from ckptstructs.formats import catalog
-from ckptstructs.formats.bundle import commit, keys, location, origin
+from ckptstructs.formats.bundle import carried, commit, keys, location, origin
 from ckptstructs.formats.bundle.encode import Encoding
 from ckptstructs.formats.bundle.writer import Tensor
 from ckptstructs.formats.foreign import safetensors
 from ckptstructs.formats.weights_file import FileGraph, WeightsFile
-from ckptstructs.graph import lookup, paths
+from ckptstructs.graph import lookup
 from ckptstructs.graph.dtypes import Array
 from ckptstructs.graph.nodes import LeftOutNode, Node, StoredNode
 from ckptstructs.graph.schemes import Scheme
@@ -42,10 +42,13 @@ def place_to_write(destination: PathLike, sources: Iterable[WeightsFile]) -> Pla
             f"{place} is the prefix of a checkpoint, which would hide a file of that "
             "name. Choose another."
         )
-    if _identity(place) in (_identity(places.resolve(file.name)) for file in sources):
-        raise ArgumentError(
-            f"{place} would replace its own source. Choose another name."
-        )
+    for file in sources:
+        source = places.resolve(file.name)
+        read = [source, *(source.parent / name for name in file.parts)]
+        if _identity(place) in map(_identity, read):
+            raise ArgumentError(
+                f"{place} would replace its own source. Choose another name."
+            )
     return place
 
 
@@ -75,7 +78,7 @@ def copy(
     stored = [node for node in nodes if isinstance(node, StoredNode)]
     if not any(node.keys for node in stored):
         raise CheckpointError(f"There is nothing to write to {place}.")
-    is_whole = subtree is None and not skip
+    is_whole = subtree is None and not skip and graph.holds_text
     if is_whole and graph.scheme is Scheme.OBJECTS and not _is_safetensors(place):
         same = {key: key for key in file.tensors if key not in without}
         return Copied(str(place), _write_bundle(file, place, values, same, {}), {})
@@ -91,15 +94,16 @@ def copy(
             left_out[tensor.path] = "it belongs to no object that is copied"
     if _is_safetensors(place):
         wanted = [tensor for tensor in listed if tensor.key in kept]
-        count = _write_safetensors(file, place, values, wanted, nodes, left_out)
+        count = _write_safetensors(file, place, values, wanted, graph, nodes, left_out)
     else:
-        count = _write_anew(file, place, values, graph, nodes)
+        count = _write_bundle(file, place, values, *_encoded(graph, nodes))
     return Copied(str(place), count, left_out)
 
 
-def _write_anew(
-    file: WeightsFile, place: Place, values: Values, graph: FileGraph, nodes: list[Node]
-) -> int:
+def _encoded(
+    graph: FileGraph, nodes: list[Node]
+) -> tuple[dict[str, str], dict[str, bytes]]:
+    """The old key for each new one, and the texts that describe these nodes."""
     frozen: dict[Node, LeftOutNode] = {
         n: n for n in nodes if isinstance(n, LeftOutNode)
     }
@@ -111,7 +115,7 @@ def _write_anew(
         if isinstance(node, StoredNode)
         for suffix, key in node.keys.items()
     }
-    return _write_bundle(file, place, values, old_keys, encoding.texts())
+    return old_keys, encoding.texts()
 
 
 def _write_bundle(
@@ -138,6 +142,7 @@ def _write_safetensors(
     place: Place,
     values: Values,
     wanted: list[catalog.Tensor],
+    graph: FileGraph,
     nodes: list[Node],
     left_out: dict[str, str],
 ) -> int:
@@ -147,14 +152,28 @@ def _write_safetensors(
             left_out[tensor.path] = reason
         else:
             held[tensor.path] = tensor.key
-    optional = []
     for node in nodes:
-        above = f"{node.path}/" * bool(node.parent)
-        optional += [above + paths.escape(name) for name in sorted(node.optional)]
         if isinstance(node, LeftOutNode):
             left_out[node.path] = "the source has only its checksum, as it was frozen"
     if not held:
         raise CheckpointError(f"There is nothing that {place} could hold.")
     specs = {path: file.tensors[key] for path, key in held.items()}
-    safetensors.write(place, specs, values(list(held.values())), optional)
+    noted = _graph_to_carry(graph, nodes, {key: path for path, key in held.items()})
+    safetensors.write(place, specs, values(list(held.values())), noted)
     return len(held)
+
+
+def _graph_to_carry(
+    graph: FileGraph, nodes: list[Node], names: dict[str, str]
+) -> object:
+    """That of the states which are written whole. `names` are their tensors', by old key."""
+    blocked = set(reach(graph.root)).difference(nodes) | {
+        node
+        for node in nodes
+        if isinstance(node, StoredNode) and not names.keys() >= {*node.keys.values()}
+    }
+    whole = [Node()] if graph.root in blocked else reach(graph.root, blocked)
+    old_keys, texts = _encoded(graph, whole)
+    by_key = {new: names[old] for new, old in old_keys.items()}
+    loose = set(names.values()).difference(by_key.values())
+    return carried.as_json(texts, by_key | {name: name for name in sorted(loose)})

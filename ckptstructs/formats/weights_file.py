@@ -22,6 +22,7 @@ class FileGraph(NamedTuple):
         generation: The Keras that ckptstructs wrote it on. None for other writers.
         version: That of our format, or 0 for other writers.
         has_loose_slots: Whether it has optimizer state that it ties to no variable.
+        holds_text: Whether its format could hold a vocabulary or nested state.
     """
 
     root: Node
@@ -29,6 +30,7 @@ class FileGraph(NamedTuple):
     version: int = 0
     scheme: Scheme = Scheme.OBJECTS
     has_loose_slots: bool = False
+    holds_text: bool = True
 
     def within(self, subtree: str | None) -> FileGraph:
         """The part at that path, whose nodes' paths then start from there."""
@@ -52,6 +54,7 @@ class WeightsFile(abc.ABC):
         name: The file's path, for messages.
         fingerprint: Differs from one version of the file to the next, where that is known.
         tensors: Each tensor's type and shape, by its key in the file.
+        parts: The names of the files beside it that it is read from.
         descriptions: Further keys that hold no state, besides those named like ours.
     """
 
@@ -59,6 +62,7 @@ class WeightsFile(abc.ABC):
     format_name = "TensorFlow checkpoint"
     has_checksums = True
     fingerprint = 0
+    parts: Collection[str] = ()
     descriptions: Collection[str] = ()
     tensors: Mapping[str, Spec]
 

@@ -13,8 +13,9 @@ from ckptstructs.graph.traversal import reach
 def adapt(live: Walk, file: FileGraph) -> None:
     if file.generation != 3:
         _excuse_other_generations(live, is_ours=file.generation is not None)
-    if file.scheme is not Scheme.OBJECTS:
+    if file.scheme is not Scheme.OBJECTS or not file.holds_text:
         _excuse_all_but_variables(live, has_loose_slots=file.has_loose_slots)
+    if file.scheme is not Scheme.OBJECTS:
         listed.describe(live, file.scheme)
     elif file.version >= 2:
         return

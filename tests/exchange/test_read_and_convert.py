@@ -6,7 +6,8 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
+import safetensors
+from safetensors.numpy import load_file, save_file
 
 from ckptstructs import (
     ArgumentError,
@@ -217,3 +218,35 @@ def test_a_source_is_never_replaced(path):
 def test_saving_under_the_name_of_safetensors_points_to_convert(tmp_path):
     with pytest.warns(CheckpointWarning, match="ckptstructs convert"):
         save_weights(randomised(keyed()), tmp_path / "a.safetensors")
+
+
+@pytest.mark.stack
+def test_safetensors_keep_the_wiring_until_their_tensors_are_edited(path, tmp_path):
+    def towers(order):
+        x, held = keras.Input((WIDTH,)), {key: dense() for key in order}
+        return keras.Model(x, {key: held[key](x) for key in order}), held
+
+    (source, saved), (target, loaded) = towers("ab"), towers("ba")
+    save_weights(scrambled(source), path)
+    file = convert(path, tmp_path / "w.safetensors", None, []).destination
+    load_weights(target, file)
+    for key in "ab":
+        assert numbers(loaded[key].weights) == numbers(saved[key].weights)
+
+    with safetensors.safe_open(file, "numpy") as opened:
+        metadata = opened.metadata()
+    renamed = {f"{loaded['a'].name}/bias": np.ones(WIDTH, "float32")}
+    save_file(renamed, file, metadata)
+    assert list(read_weights(file)) == list(renamed)
+
+
+def test_a_shard_of_the_source_is_not_replaced(tmp_path):
+    for name in "ab":
+        save_file({name: np.ones(1)}, tmp_path / f"{name}.safetensors")
+    index = tmp_path / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": {n: f"{n}.safetensors" for n in "ab"}}))
+
+    with pytest.raises(ValueError, match="its own source"):
+        convert(index, tmp_path / "a.safetensors", None, ["a"])
+
+    assert list(read_weights(index)) == ["a", "b"]

@@ -48,12 +48,12 @@ pytestmark = pytest.mark.stack
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "8"))
 
 
-@pytest.fixture(params=["as written", "converted"])
+@pytest.fixture(params=["as written", "converted", "converted.safetensors"])
 def given(request, tmp_path):
-    """A file that is converted to our format must be matched as it was before."""
+    """A file that is converted must be matched as it was before."""
     if request.param == "as written":
         return lambda file: file
-    return lambda file: convert(file, tmp_path / "converted", None, []).destination
+    return lambda file: convert(file, tmp_path / request.param, None, []).destination
 
 
 @pytest.mark.parametrize("name", built_ins.NAMES)
@@ -121,6 +121,20 @@ def test_branches_that_are_written_in_another_order(write, given, tmp_path):
         assert branches.is_as_good(design, design, found), seed
 
     assert loaded >= 6
+
+
+@each([name for name in WRITERS if name not in WITH_WIRING])
+def test_unnamed_twins_side_by_side_warn_if_the_file_has_no_wiring(write, tmp_path):
+    def make():
+        x = keras.Input((WIDTH,))
+        body = dense(name="body")(x)
+        return keras.Model(x, [keras.layers.ReLU()(dense()(body)) for _ in "ab"])
+
+    source, target = scrambled(make()), make()
+    with pytest.warns(CheckpointWarning, match="go by position"):
+        load_weights(target, write(source, tmp_path))
+
+    assert numbers(target.weights) == numbers(source.weights)
 
 
 @each()

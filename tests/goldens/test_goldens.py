@@ -67,7 +67,6 @@ def test_pickle():
     assert public == {name: getattr(ckptstructs, name) for name in public}
 
 
-@needs_tensorflow
 @pytest.mark.parametrize("written_on", ["keras2", "keras3"])
 def test_a_converted_file(written_on):
     model, held = new_towers("ba")
@@ -117,6 +116,7 @@ def test_all_json_fits_the_published_schema():
     assert seen == set(names.values())
 
 
+@needs_tensorflow
 def test_every_public_container_is_in_the_goldens():
     public = [getattr(ckptstructs, name) for name in ckptstructs.__all__]
     containers = {c for c in public if isinstance(c, type) and issubclass(c, Container)}

@@ -116,6 +116,7 @@ class ForeignFile(WeightsFile):
         for name in found:
             if not (name and self.store.has(name)):
                 raise self.damaged(f"its shard {paths.printable(name)} is missing")
+        self.parts = list(found)
         return found
 
     def json_in(self, source: Any, size: int) -> Any:

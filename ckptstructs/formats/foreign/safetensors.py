@@ -8,10 +8,11 @@ from collections.abc import Collection, Iterable, Mapping
 import safetensors
 
 from ckptstructs.errors import CheckpointError
+from ckptstructs.formats.bundle.carried import Carried
 from ckptstructs.formats.foreign import trees
 from ckptstructs.formats.foreign.base import Extent, ForeignFile
 from ckptstructs.formats.weights_file import FileGraph
-from ckptstructs.graph import dtypes, lookup, paths
+from ckptstructs.graph import dtypes, paths
 from ckptstructs.graph.dtypes import Array, DType, Spec
 from ckptstructs.graph.keras_names import in_natural_order
 from ckptstructs.graph.nodes import LayerNode
@@ -33,14 +34,13 @@ _TYPES = {
 SUFFIX = ".safetensors"
 _CODES = {dtypes.named(name): code for code, name in _TYPES.items()}
 _METADATA = "__metadata__"
-# In the metadata of a file that we wrote: its names are our paths, and a dot is a dot.
-# Its value is a JSON list of the paths that a model need not have, such as a metric's.
+# In the metadata of a file that we wrote: its object graph. Its names are our paths.
 _OURS = "ckptstructs"
 
 
 class SafetensorsFile(ForeignFile):
     format_name = "safetensors"
-    _optional: list[str] | None = None
+    _carried: Carried | None = None
 
     def _list_tensors(self) -> None:
         self._add_file(self.place.name)
@@ -57,7 +57,7 @@ class SafetensorsFile(ForeignFile):
         self._validate(start, stream.size)
         if noted := (header.pop(_METADATA, None) or {}).get(_OURS):
             with self.parsing("its metadata"):
-                self._optional = list(map(str, json.loads(noted)))
+                self._carried = Carried(self, json.loads(noted))
         for key, facts in (
             (k, header[k]) for k in sorted(header, key=in_natural_order)
         ):
@@ -82,21 +82,18 @@ class SafetensorsFile(ForeignFile):
                 raise self.damaged(f"its header is not valid ({error})") from None
 
     def graph(self, layer_classes: Collection[str] = ()) -> FileGraph:
+        if self._carried and self._carried.is_true:
+            return self._carried.graph(layer_classes)
         root, families = LayerNode(), trees.families_of(layer_classes)
         seen: dict[tuple[str, ...], str] = {}
         for key in self.tensors:
-            names = (
-                re.split(r"[/.]", key) if self._optional is None else paths.split(key)
-            )
+            names = paths.split(key) if self._carried else re.split(r"[/.]", key)
             if (other := seen.setdefault(tuple(names), key)) != key:
                 raise CheckpointError(
                     f"{self.name} has both {other!r} and {key!r}, which are one path."
                 )
             trees.grow(root, names, trees.stored(key, self.tensors), families)
         settle_paths(root)
-        for path in self._optional or ():
-            if (node := lookup.find(root, path)) and node.parent:
-                node.parent.excuse(node.name)
         return FileGraph(root, scheme=Scheme.PATHS)
 
 
@@ -119,12 +116,10 @@ def write(
     place: Place,
     specs: Mapping[str, Spec],
     arrays: Iterable[Array],
-    optional: Iterable[str],
+    graph: object,
 ) -> None:
     """Replaces `place` all at once. The library's own writer would hold every tensor."""
-    header: dict[str, object] = {
-        _METADATA: {_OURS: json.dumps([*optional]), "format": "pt"}
-    }
+    header: dict[str, object] = {_METADATA: {_OURS: json.dumps(graph), "format": "pt"}}
     end = 0
     for name, spec in specs.items():
         offsets = [end, end := end + spec.size]

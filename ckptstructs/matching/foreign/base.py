@@ -10,7 +10,13 @@ from ckptstructs.matching.match import Match, Rename
 
 
 class ForeignMatch(Match):
-    """Layers that may have changed places raise here, where our own files only warn."""
+    """Layers that show a sign of having changed places raise. Our own files only warn.
+
+    Attributes:
+        has_order: Whether the file lists a model's layers in their order.
+    """
+
+    has_order = True
 
     def __init__(
         self, live: Node, saved: Node, rename: Rename, skip: Sequence[str]
@@ -22,6 +28,23 @@ class ForeignMatch(Match):
             for tensor in tensors_among(self.partners):
                 if left.isdisjoint(self.partners[tensor]):
                     self.skipped.add(tensor)
+        for model in reach(live):
+            if isinstance(model, StackNode) and self._goes_by_order(model):
+                guessed = filter(self._is_guessed, dict.fromkeys(model.stack.values()))
+                self.unsure += lineups.out_of_line(model, list(guessed), self.has_order)
+
+    def _goes_by_order(self, model: StackNode) -> bool:
+        """Whether the file does not say how this model's layers are wired."""
+        return not any(getattr(n, "wiring", ()) for n in self.partners.get(model, ()))
+
+    def _is_guessed(self, layer: LayerNode) -> bool:
+        """Whether a layer with weights is paired, with no chosen name to go by."""
+        return (
+            layer in self.partners
+            and holds_required_state(layer)
+            and not (layer.label.chosen or self._is_renamed(layer))
+            and layer not in self.unsure
+        )
 
     def _pair(self, ours: Node, theirs: Node) -> None:
         if isinstance(ours, OptimizerNode) and not isinstance(theirs, OptimizerNode):

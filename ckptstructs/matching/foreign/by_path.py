@@ -6,7 +6,9 @@ from ckptstructs.matching.foreign import lineups
 from ckptstructs.matching.foreign.base import ForeignMatch
 
 
-class OwnPathsMatch(ForeignMatch):
+class _ByName(ForeignMatch):
+    has_order = False
+
     def _pair_children(self, ours: Node, theirs: Node) -> None:
         self._pair_by_name(ours, theirs.children)
 
@@ -17,7 +19,12 @@ class OwnPathsMatch(ForeignMatch):
                 self._pair_unless_renamed(child, other)
 
 
-class PathsMatch(OwnPathsMatch):
+class OwnPathsMatch(_ByName):
+    def _goes_by_order(self, model: StackNode) -> bool:
+        return False
+
+
+class PathsMatch(_ByName):
     def _pair_children(self, ours: Node, theirs: Node) -> None:
         others = dict(theirs.children)
         if isinstance(ours, StackNode):

@@ -173,6 +173,8 @@ class Keras2Match(_ByScope):
 class ScopesMatch(_ByScope):
     """Such a file has no order but that of the numbers in its names."""
 
+    has_order = False
+
     def _names_of(self, holder: Node, edge: str, layer: LayerNode) -> list[str]:
         names = [layer.label.name or ""] * layer.label.chosen
         is_attribute = edge != layer.label.name or (

@@ -5,12 +5,14 @@ meaning in the model too: in a list or a Sequential, and not among a dict's keys
 object's attributes, which anyone may write the other way round.
 """
 
+import functools
 import itertools
+import operator
 import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 
-from ckptstructs.graph.nodes import LayerNode, Node
+from ckptstructs.graph.nodes import LayerNode, Node, StackNode
 from ckptstructs.graph.traversal import holds_required_state
 from ckptstructs.matching import stacks
 from ckptstructs.matching.stacks import Pairing, Pairs
@@ -61,6 +63,29 @@ def pair(live: Layers, saved: Layers, skipped: set[Node], *, is_exact: bool) -> 
             found.unsure.extend(twins)
     found.pairs[:0] = named
     return found
+
+
+def out_of_line(model: StackNode, layers: Layers, has_order: bool) -> Layers:
+    """The twins that could change places, and leave no trace in a file with no wiring.
+
+    They are safe if each feeds the next. A file with no order also needs their numbers to rise.
+    """
+    upstream: list[int] = []  # For each call, a bit for each call that feeds it.
+    first: dict[Node | None, int] = {}
+    for index, call in enumerate(model.wiring):
+        masks = (upstream[source] | 1 << source for source, _ in call.sources)
+        upstream.append(functools.reduce(operator.or_, masks, 0))
+        first.setdefault(call.layer, index)
+    called = sorted(filter(first.__contains__, layers), key=first.__getitem__)
+    found = [
+        layer
+        for twins, _ in groups(called, [], lambda n: (n.family, _likeness(n)))
+        for one, other in itertools.pairwise(twins)
+        if not upstream[first[other]] >> first[one] & 1
+        or not (has_order or _is_sorted([one, other]))
+        for layer in (one, other)
+    ]
+    return list(dict.fromkeys(found))
 
 
 def another_way(pairs: Pairs) -> Pairs:
