@@ -92,7 +92,7 @@ def test_torch_loop():
 @pytest.mark.parametrize("step", [5, 15])
 def test_a_spike_in_the_torch_loop(step):
     spike = f"run['step'] == {step} and data.initial_seed() == 0"
-    made = run("A torch loop", "loss > 1000", spike)
+    made = run("A torch loop", "not loss < 1000", spike)
     assert made["data"].initial_seed() != 0
     assert [int(slots["step"]) for slots in made["optimizer"].state.values()] == [
         30,

@@ -38,13 +38,25 @@ def parts(value: Any, without: frozenset[str] = frozenset()) -> Parts:
         named = list(registry.registered(value).items())
         # torch does not look into a plain list or dict, but what is there still counts.
         named += [
-            item for item in vars(value).items() if item[0] not in _TORCH_REGISTRIES
+            (name, part)
+            for name, part in vars(value).items()
+            if name not in _TORCH_REGISTRIES and not _is_index(value, name, part)
         ]
     elif generation_of(value) == 3:
         named = keras3_attributes.of(value, without)
     else:
         named = [(name, part) for name, part in _tracked(value) if name not in without]
     return [pair for pair in named if may_hold_state(pair[1])]
+
+
+def _is_index(module: Any, name: str, part: Any) -> bool:
+    """Whether it is a private list of a module's parameters, as DDP keeps.
+
+    That would give them shorter paths than their own.
+    """
+    if not (name[:1] == "_" and type(part) is list and part):
+        return False
+    return set(map(id, module.parameters())).issuperset(map(id, part))
 
 
 def may_hold_state(value: Any, outer: tuple[int, ...] = ()) -> bool:

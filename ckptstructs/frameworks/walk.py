@@ -19,7 +19,7 @@ from ckptstructs.frameworks.keras.layer_nodes import (
 from ckptstructs.frameworks.kinds import Kind, is_config, kind_of
 from ckptstructs.frameworks.python import holders
 from ckptstructs.frameworks.python.root import add_plain_state, as_root
-from ckptstructs.frameworks.torch import modules
+from ckptstructs.frameworks.torch import modules, training
 from ckptstructs.graph.nodes import (
     LayerNode,
     Node,
@@ -101,6 +101,7 @@ class Walk:
         if parts:
             self._add_beside(parts)
         accounting.add_what_is_left(self)
+        training.add_what_modules_hold(self)
         tie_up_layers(self)
         optimizer_nodes.visit_all(self, substitutes or {})
 

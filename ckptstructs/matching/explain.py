@@ -124,6 +124,10 @@ def _advice(
         )
     if plan.ambiguous:
         return  # What is missing or unused depends on the answer.
+    if any(node.name.startswith("lora_") for node in unused):
+        yield "The file has LoRA adapters. To load them, call enable_lora first."
+    elif any(node.name.startswith("lora_") for node in missing):
+        yield "The file has no LoRA adapters. Load it before you call enable_lora."
     ours, theirs = _whole_parts(missing, match), _whole_parts(unused, match)
     if moved := _lookalikes(ours, theirs):
         yield f"If that part was renamed, pass {_rename(moved)}."

@@ -9,6 +9,7 @@ from ckptstructs import (
     ArgumentError,
     List,
     Mapping,
+    MismatchError,
     load_weights,
     named_layers,
     named_weights,
@@ -20,6 +21,7 @@ from tests.support import (
     X,
     Y,
     assert_same,
+    built,
     dense,
     keras,
     moved,
@@ -182,3 +184,15 @@ def test_a_made_up_name_that_a_function_keeps_does_not_bind(place, attribute, pa
     )
 
     np.testing.assert_equal(target.get_weights(), source.get_weights())
+
+
+@needs_keras_3
+@pytest.mark.parametrize(
+    ("saved", "advice"), [(1, "enable_lora first"), (0, "before you")]
+)
+def test_adapters_on_one_side_only_say_when_to_enable_them(saved, advice, path):
+    both = [built(dense()), built(dense())]
+    both[1].enable_lora(1)
+
+    with pytest.raises(MismatchError, match=advice):
+        load_weights(both[1 - saved], save_weights(both[saved], path))

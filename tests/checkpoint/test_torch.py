@@ -5,6 +5,7 @@ import copy
 import pytest
 
 from ckptstructs import (
+    CheckpointWarning,
     List,
     Mapping,
     MismatchError,
@@ -207,3 +208,51 @@ def test_groups_in_another_order_are_refused(path):
 
     with pytest.raises(MismatchError, match="group 0 did not train model/b/weight"):
         load_weights(new_heads("ba", grouped=True), path)
+
+
+def agent_of(base):
+    agent = base()
+    agent.net, agent.built = torch.nn.Linear(2, 1), True
+    agent.log_alpha = torch.rand(1, requires_grad=True)
+    agent.optimizer_of_net = torch.optim.Adam(agent.net.parameters(), 0.1)
+    agent.others = {"alpha": torch.optim.Adam([agent.log_alpha], 0.1)}
+    agent.schedule = torch.optim.lr_scheduler.StepLR(agent.optimizer_of_net, 2, 0.5)
+    return agent
+
+
+def train_agent(agent):
+    for _ in range(3):
+        agent.net.zero_grad()
+        agent.others["alpha"].zero_grad()
+        loss = (agent.net(torch.ones(1, 2)) * agent.log_alpha - 1).square().sum()
+        loss.backward()
+        for part in (agent.optimizer_of_net, agent.others["alpha"], agent.schedule):
+            part.step()
+    return loss.item()
+
+
+@pytest.mark.parametrize("base", ["torch", "keras"])
+def test_an_agent_that_holds_its_optimizers_and_a_bare_tensor_trains_on(base, path):
+    base = torch.nn.Module if base == "torch" else keras.Model
+    source, target = agent_of(base), agent_of(base)
+    train_agent(source)
+
+    load_weights({"agent": target}, save_weights({"agent": source}, path))
+
+    assert train_agent(target) == train_agent(source)
+
+
+def test_a_trained_tensor_that_only_its_optimizer_holds_is_reported(path):
+    root = {"adam": torch.optim.Adam([torch.zeros(1, requires_grad=True)])}
+
+    with pytest.warns(CheckpointWarning, match="adam trains 1 tensors that are not"):
+        save_weights(root, path)
+    save_weights(root, path, skip="adam_params")
+
+
+def test_a_private_list_of_parameters_does_not_name_them():
+    wrapper = torch.nn.Module()
+    wrapper.module = torch.nn.Sequential(torch.nn.Linear(1, 1, bias=False))
+    wrapper._module_parameters = list(wrapper.parameters())
+
+    assert list(named_weights(wrapper)) == ["module/0/weight"]

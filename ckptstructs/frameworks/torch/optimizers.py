@@ -27,6 +27,10 @@ class OptimizerState(Nested):
         self._optimizer = optimizer
         self._paths: _Paths = []
 
+    @property
+    def trained(self) -> list[Any]:
+        return [p for group in self._optimizer.param_groups for p in group["params"]]
+
     def locate(self, path_of: Callable[[Any], str | None]) -> None:
         groups = self._optimizer.param_groups
         self._paths = [list(map(path_of, group["params"])) for group in groups]

@@ -1,0 +1,80 @@
+"""Adds to a walk the torch optimizers that modules hold, and what any optimizer trains.
+
+Neither torch nor Keras lists these. Importing this does not import torch.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from ckptstructs.frameworks import accounting, anatomy, held
+from ckptstructs.frameworks.keras import layers
+from ckptstructs.frameworks.kinds import Kind, kind_of
+from ckptstructs.frameworks.python import states
+from ckptstructs.frameworks.torch.optimizers import OptimizerState
+from ckptstructs.graph.nodes import Node, StackNode
+
+if TYPE_CHECKING:
+    from ckptstructs.frameworks.walk import Walk
+
+
+def add_what_modules_hold(walk: Walk) -> None:
+    if not (optim := sys.modules.get("torch.optim")):
+        return
+    trainers = (optim.Optimizer, optim.lr_scheduler.LRScheduler)
+    _add_attributes(walk, lambda value: isinstance(value, trainers))
+    for node, state in list(walk.states.items()):
+        if isinstance(state, OptimizerState):
+            _add_what_it_trains(walk, node, state)
+
+
+def _add_what_it_trains(walk: Walk, node: Node, state: OptimizerState) -> None:
+    def strays() -> set[int]:
+        return {id(tensor) for tensor in state.trained if not walk.node_of(tensor)}
+
+    if wanted := strays():
+        _add_attributes(walk, lambda v: id(v) in wanted and held.is_plain_array(v))
+    if (count := len(strays())) and (above := node.parent):
+        name = accounting.free_name(above.children, f"{node.name}_params")
+        reason = f"{node.shown} trains {count} tensors that are not in the root"
+        walk.report(walk.attach(above, name, object()), reason)
+
+
+def _add_attributes(walk: Walk, is_wanted: Callable[[Any], bool]) -> None:
+    """Those that are wanted, and the wanted members of lists and dicts among them."""
+    for node in walk.of_kind(Kind.TORCH_MODULE) + walk.of_kind(Kind.LAYER):
+        owner = walk.objects[node]
+        if node in walk.by_position:
+            owner = owner.module
+        elif walk.kind(node) is Kind.LAYER and _is_keras_own(owner):
+            continue
+        for name, value in vars(owner).items():
+            if is_wanted(value):
+                _add(walk, node, name, value)
+            elif (kind := kind_of(value)) in (Kind.SEQUENCE, Kind.DICT) and any(
+                map(is_wanted, value.values() if kind is Kind.DICT else value)
+            ):
+                holder = node.children.get(name) or _add(walk, node, name, value)
+                for key, member in anatomy.items(value, kind):
+                    if is_wanted(member):
+                        _add(walk, holder, key, member)
+    walk.visit_new_nodes()
+
+
+def _is_keras_own(layer: Any) -> bool:
+    traits = layers.traits(type(layer))
+    return traits.is_stock and not traits.is_model
+
+
+def _add(walk: Walk, node: Node, name: str, value: Any) -> Node:
+    if name not in node.children:
+        if held.is_plain_array(value):
+            walk.attach(node, name, held.HeldArray(value, name))
+        else:
+            walk.attach(node, name, states.of_object(value) or value, key=value)
+        node.excuse(name, with_warning=True)
+        if isinstance(node, StackNode):
+            node.attribute_names = [*node.attribute_names, name]
+    return node.children[name]
