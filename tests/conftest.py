@@ -1,4 +1,5 @@
 import os
+import random
 import signal
 import uuid
 
@@ -11,7 +12,7 @@ from hypothesis import settings
 from tests import modes
 from tests.optional import HAS_TENSORFLOW, tf
 from tests.storage import servers
-from tests.support import ON_TENSORFLOW, keras, python
+from tests.support import ON_TENSORFLOW, keras, needs_keras_2, python
 
 # Two devices for MirroredStrategy. This must precede TensorFlow's first op.
 if HAS_TENSORFLOW:
@@ -25,6 +26,33 @@ else:
 signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--cases",
+        type=int,
+        default=0,
+        help="run so many cases of each test, chosen by the tox environment; 0 runs all",
+    )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if any(mark is needs_keras_2.mark for mark in item.iter_markers()):
+            item.add_marker("keras_2")
+    result = yield  # `-m` and `-k` choose first.
+    if most := config.getoption("cases"):
+        by_test, dropped = {}, set()
+        for item in items:
+            if not item.get_closest_marker("every_case"):
+                by_test.setdefault(item.nodeid.partition("[")[0], []).append(item)
+        for test, cases in by_test.items():
+            random.Random(test + os.environ.get("TOX_ENV_NAME", "")).shuffle(cases)
+            dropped.update(cases[most:])
+        items[:] = [item for item in items if item not in dropped]
+    return result
 
 
 @pytest.hookimpl(wrapper=True)

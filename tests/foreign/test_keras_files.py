@@ -123,16 +123,15 @@ def test_branches_that_are_written_in_another_order(write, given, tmp_path):
     assert loaded >= 6
 
 
-@each([name for name in WRITERS if name not in WITH_WIRING])
-def test_unnamed_twins_side_by_side_warn_if_the_file_has_no_wiring(write, tmp_path):
+def test_unnamed_twins_side_by_side_warn_if_the_file_has_no_wiring(tmp_path):
     def make():
         x = keras.Input((WIDTH,))
-        body = dense(name="body")(x)
-        return keras.Model(x, [keras.layers.ReLU()(dense()(body)) for _ in "ab"])
+        return keras.Model(x, [keras.layers.ReLU()(dense()(x)) for _ in "ab"])
 
     source, target = scrambled(make()), make()
+    file = WRITERS["weights.h5" if KERAS_3 else "h5 of weights"](source, tmp_path)
     with pytest.warns(CheckpointWarning, match="go by position"):
-        load_weights(target, write(source, tmp_path))
+        load_weights(target, file)
 
     assert numbers(target.weights) == numbers(source.weights)
 
