@@ -57,7 +57,7 @@ def keep_saving(way, folder, first, pipe):
             os.write(pipe, b".")
 
 
-def kill_one(way, folder, first):
+def kill_one(way, folder, first, span):
     """Returns the last step that was promised."""
     reading, writing = os.pipe()
     if not (child := os.fork()):
@@ -69,7 +69,7 @@ def kill_one(way, folder, first):
     os.close(writing)
     with open(reading, "rb", buffering=0) as pipe:
         pipe.read(1)
-        time.sleep(RNG.uniform(0, 0.025))
+        time.sleep(RNG.uniform(0, span))
         os.kill(child, signal.SIGKILL)
         assert os.WIFSIGNALED(os.waitpid(child, 0)[1]), "a save failed"
         return first - 1 + len(pipe.read())
@@ -92,11 +92,14 @@ def newest_step(way, folder):
 
 def kills(top, count):
     newest, seen = dict.fromkeys(WAYS, 0), collections.Counter()
+    spans = dict.fromkeys(WAYS, 0.02)
     save_weights(state_at(0), top / WAYS[0] / "w")
     for way in WAYS[1:]:
         CheckpointManager(state_at(0), top / way).save(0)
     for way in itertools.islice(itertools.cycle(WAYS), count):
-        promised = kill_one(way, top / way, newest[way] + 1)
+        promised = kill_one(way, top / way, newest[way] + 1, spans[way])
+        # Keeps the span at about one and a half saves, however fast the machine is.
+        spans[way] *= 0.96 if promised > newest[way] else 1.02
         seen["saves that ended"] += promised - newest[way]
         newest[way] = newest_step(way, top / way)
         assert newest[way] >= promised, f"step {promised} is lost"

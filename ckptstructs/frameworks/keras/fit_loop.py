@@ -53,7 +53,8 @@ class Loop:
         if not hasattr(self.callback_list, "callbacks"):
             self.callback_list = None
         self.validates = names.get("validation_data") is not None
-        stride = getattr(model, "steps_per_execution", None)  # Keras 2's is a variable.
+        stride: Any = getattr(model, "steps_per_execution", None)
+        # Keras 2's is a variable, and one that is mirrored has no `int`.
         self.stride = int(stride.numpy() if hasattr(stride, "numpy") else stride or 1)
         if hasattr(self.callback_list, "_async_train"):
             # For a callback that is in no list, Keras 3 trains on while that one saves.
