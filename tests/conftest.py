@@ -35,6 +35,7 @@ def pytest_addoption(parser):
         default=0,
         help="run so many cases of each test, chosen by the tox environment; 0 runs all",
     )
+    parser.addoption("--whole", help="a marker whose tests keep all their cases")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -45,8 +46,9 @@ def pytest_collection_modifyitems(config, items):
     result = yield  # `-m` and `-k` choose first.
     if most := config.getoption("cases"):
         by_test, dropped = {}, set()
+        whole = {"every_case", config.getoption("whole")}
         for item in items:
-            if not item.get_closest_marker("every_case"):
+            if whole.isdisjoint(mark.name for mark in item.iter_markers()):
                 by_test.setdefault(item.nodeid.partition("[")[0], []).append(item)
         for test, cases in by_test.items():
             random.Random(test + os.environ.get("TOX_ENV_NAME", "")).shuffle(cases)

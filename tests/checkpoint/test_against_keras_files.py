@@ -30,7 +30,7 @@ from tests.support import (
     to_numpy,
 )
 
-pytestmark = pytest.mark.stack
+pytestmark = [pytest.mark.stack, pytest.mark.oracle]
 
 
 def scrambled(model):

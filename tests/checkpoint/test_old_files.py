@@ -11,7 +11,7 @@ if not KERAS_3:
 
 from tests.checkpoint import twins
 
-pytestmark = pytest.mark.stack
+pytestmark = [pytest.mark.stack, pytest.mark.oracle]
 TRAINING_STATES = sorted(twins.SUBTREE)
 
 

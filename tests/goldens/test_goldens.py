@@ -30,7 +30,7 @@ from tests.optional import tf
 from tests.support import REPOSITORY, assert_same, keras, needs_tensorflow, needs_torch
 from tests.teams.jobs import value_of
 
-pytestmark = pytest.mark.stack
+pytestmark = [pytest.mark.stack, pytest.mark.oracle]
 
 
 @needs_tensorflow
