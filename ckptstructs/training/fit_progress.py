@@ -179,7 +179,8 @@ class FitProgress:
 
         After `stop_training`, Keras ends the epoch as if it were whole.
         """
-        self._count_last_execution()
+        # Keras 3.3 calls no callback after an execution that runs out of data.
+        self._count_last_execution(may_be_unseen=not self._model.stop_training)
         length = self._params.get("steps")
         if not self._model.stop_training:
             return
@@ -247,14 +248,15 @@ class FitProgress:
         is_called = self._triggers and self._triggers.must_save(after_batch=after_batch)
         return self._is_due or bool(is_called)
 
-    def _count_last_execution(self) -> None:
+    def _count_last_execution(self, *, may_be_unseen: bool = False) -> None:
         """Counts the batches of an epoch's last execution.
 
         Keras does not say how many batches it had, but an optimizer usually counts them.
         """
         if self.loop.stride > 1:
             counted = running_values.iterations(self._model) - self._iterations
-            if abs(counted - self._position.batch) < self.loop.stride:
+            extra, stride = counted - self._position.batch, self.loop.stride
+            if abs(extra) < stride or (may_be_unseen and extra == stride):
                 self._position.batch = counted
 
     def _moment(self) -> Moment:

@@ -286,6 +286,8 @@ def test_further_state_and_the_global_generators_sit_beside_the_model(tmp_path):
                 state["drawn"].append(float(keras.random.uniform(())))
 
     def run(name, *more):
+        # As in a new process. Seeding does not renew Keras 3.3's global generator.
+        keras.backend.clear_session()
         callback = TrainingCheckpoint(tmp_path / name, every_steps=2, state=state)
         return fit([Draw(), callback, *more])
 
