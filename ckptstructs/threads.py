@@ -17,16 +17,13 @@ _BYTES_PER_THREAD = 8 << 20
 _MOST_THREADS = min(os.cpu_count() or 1, 8)
 
 
-def batches(
-    sizes: Sequence[int], *, room_for_two: bool = True, most_bytes: int = 0
-) -> Iterator[slice]:
+def batches(sizes: Sequence[int], limit: int = 0) -> Iterator[slice]:
     """Cuts a list of tensors into runs that may be held in memory at once.
 
-    With room for two of the largest, those keep two threads busy.
+    By default there is room for two of the largest, which keep two threads busy. A
+    `limit` must leave room for one.
     """
-    limit = max(
-        most_bytes or BATCH_BYTES, (2 if room_for_two else 1) * max(sizes, default=0)
-    )
+    limit = limit or max(BATCH_BYTES, 2 * max(sizes, default=0))
     start = total = 0
     for index, size in enumerate(sizes):
         if total + size > limit:
