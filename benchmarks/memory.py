@@ -8,8 +8,7 @@ import subprocess
 import sys
 import tempfile
 
-import keras
-from models import stack
+from models import BACKEND, ON_GPU, backend, stack, wait_for
 
 import ckptstructs
 
@@ -19,17 +18,23 @@ def status(field):
     return next(int(line.split()[1]) for line in lines if line.startswith(field)) << 10
 
 
+def peak_on_gpu():
+    if BACKEND == "jax":
+        return backend.devices()[0].memory_stats()["peak_bytes_in_use"]
+    return backend.cuda.max_memory_allocated()
+
+
 def measure(name, path):
     model = stack(128, 2048)
-    for (
-        weight
-    ) in model.weights:  # Waits for a backend that initializes in the background.
-        keras.ops.convert_to_numpy(weight.value[:1])
+    wait_for(model.weights)
     pathlib.Path("/proc/self/clear_refs").write_text("5")
-    before = status("VmRSS")
+    before, on_gpu = status("VmRSS"), ON_GPU and peak_on_gpu()
     getattr(ckptstructs, name)(model, path)
-    extra = (status("VmHWM") - before) / (4 * model.count_params())
+    size = 4 * model.count_params()
+    extra = (status("VmHWM") - before) / size
     print(f"{name}: the peak grows by {extra:.1%} of the weights")
+    if ON_GPU:
+        print(f"  On the GPU, by {(peak_on_gpu() - on_gpu) / size:.1%}")
 
 
 if sys.argv[1:]:

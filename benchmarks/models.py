@@ -1,6 +1,21 @@
 """The models that are timed, on whichever backend `KERAS_BACKEND` names."""
 
+import importlib
+
 import keras
+
+BACKEND = keras.backend.backend()
+backend = importlib.import_module(BACKEND)
+ON_GPU = (BACKEND == "jax" and backend.default_backend() == "gpu") or (
+    BACKEND == "torch" and backend.cuda.is_available()
+)
+
+
+def wait_for(weights):
+    if BACKEND == "jax":
+        backend.block_until_ready([weight.value for weight in weights])
+    elif ON_GPU:
+        backend.cuda.synchronize()
 
 
 def stack(count, width):

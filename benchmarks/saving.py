@@ -1,8 +1,9 @@
-"""Saving and loading beside peers: `python benchmarks/saving.py [large|small|h5|scaling]`.
+"""Saving and loading beside peers: `python benchmarks/saving.py [large|huge|small|h5|scaling]`.
 
 Needs `pip install safetensors orbax-checkpoint`. `KERAS_BACKEND` chooses the backend.
 Every rival goes from the same live model to files, and back into it. Each is handed the
-backend's own arrays, or NumPy views of them, and never a copy.
+backend's own arrays, or NumPy views of them, and never a copy. JAX and torch use a GPU if
+they find one. A rival that takes only NumPy's arrays then pays for the copy to the host.
 """
 
 import functools
@@ -16,25 +17,25 @@ import tempfile
 import keras
 import numpy as np
 import orbax.checkpoint as orbax
-from models import stack
+from models import BACKEND, ON_GPU, backend, stack, wait_for
 from turns import medians
 
 import ckptstructs
 
-BACKEND = keras.backend.backend()
-backend = importlib.import_module(BACKEND)
 safetensors = importlib.import_module(
     "safetensors.torch" if BACKEND == "torch" else "safetensors.numpy"
 )
+THREADS = min(os.cpu_count(), 8)
 OURS, DURABLE = "ckptstructs", "ckptstructs, durable"
 # These wait for the disk, so they are compared with our durable save.
-SYNCED = ("Orbax", "Plain write and fsync")
+DISTRIBUTED, PLAIN = "torch.distributed.checkpoint", "Plain write and fsync"
+SYNCED = ("Orbax", DISTRIBUTED, PLAIN)
 
 
 def view(value):
     if BACKEND == "tensorflow":
         return np.asarray(memoryview(value.read_value()))
-    return value.detach().numpy() if BACKEND == "torch" else np.asarray(value)
+    return value.detach().cpu().numpy() if BACKEND == "torch" else np.asarray(value)
 
 
 def rivals(model, folder):
@@ -52,8 +53,7 @@ def rivals(model, folder):
     def assign(loaded):
         for name, weight in weights.items():
             weight.assign(loaded[name])
-        if BACKEND == "jax":
-            backend.block_until_ready([weight.value for weight in weights.values()])
+        wait_for(weights.values())
 
     def save_orbax():
         checkpointer.save(at("Orbax"), arrays("jax"), force=True)
@@ -61,15 +61,15 @@ def rivals(model, folder):
 
     def load_keras():
         model.load_weights(at("Keras") + ".weights.h5")
-        if BACKEND == "jax":
-            backend.block_until_ready([weight.value for weight in weights.values()])
+        wait_for(weights.values())
 
     def write_and_fsync():
-        with open(at(SYNCED[1]), "wb") as file:
+        with open(at(PLAIN), "wb") as file:
             file.writelines(arrays(None).values())
             file.flush()
             os.fsync(file.fileno())
 
+    device = {"device": "cuda"} if BACKEND == "torch" and ON_GPU else {}
     found = {
         OURS: (
             lambda: ckptstructs.save_weights(model, at(OURS), fsync=False),
@@ -78,7 +78,7 @@ def rivals(model, folder):
         "Keras": (lambda: model.save_weights(at("Keras") + ".weights.h5"), load_keras),
         "safetensors": (
             lambda: safetensors.save_file(arrays("torch"), at("safetensors")),
-            lambda: assign(safetensors.load_file(at("safetensors"))),
+            lambda: assign(safetensors.load_file(at("safetensors"), **device)),
         ),
     }
     if BACKEND == "tensorflow":
@@ -87,13 +87,25 @@ def rivals(model, folder):
             lambda: backend.train.Checkpoint(model).write(at(name)),
             lambda: backend.train.Checkpoint(model).read(at(name)),
         )
+    if BACKEND == "torch":
+        distributed = importlib.import_module(DISTRIBUTED)
+
+        def save_distributed():
+            writer = distributed.FileSystemWriter(at(DISTRIBUTED), thread_count=THREADS)
+            distributed.save(arrays("torch"), storage_writer=writer)
+
+        def load_distributed():
+            distributed.load(arrays("torch"), checkpoint_id=at(DISTRIBUTED))
+            wait_for(weights.values())
+
+        found[DISTRIBUTED] = (save_distributed, load_distributed)
     return found | {
         DURABLE: (lambda: ckptstructs.save_weights(model, at(DURABLE)), None),
         "Orbax": (
             save_orbax,
             lambda: assign(checkpointer.restore(at("Orbax"), arrays("jax"))),
         ),
-        SYNCED[1]: (write_and_fsync, None),
+        PLAIN: (write_and_fsync, None),
     }
 
 
@@ -104,6 +116,11 @@ def race(model, rounds, only=None):
         both = {k: v for k, v in rivals(model, folder).items() if not only or k in only}
 
         def settle(_):
+            if ON_GPU and BACKEND == "jax":
+                # As training does. JAX keeps the host copy of an array that was read.
+                for weight in model.weights:
+                    weight.assign(weight.value + 0)
+                wait_for(model.weights)
             os.sync()  # So that nobody pays for the previous rival's writes.
 
         def clear(rival):
@@ -166,6 +183,7 @@ def scaling():
 
 PARTS = {
     "large": lambda: table("32 Dense(2048) layers", stack(32, 2048), 7),
+    "huge": lambda: table("64 Dense(4096) layers", stack(64, 4096), 3),
     "small": lambda: table("1,000 Dense(32) layers", stack(1_000, 32), 5),
     "h5": keras_files,
     "scaling": scaling,
