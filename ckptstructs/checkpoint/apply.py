@@ -7,175 +7,114 @@ load streams from the file with signals held back, so only the disk or memory ca
 
 import contextlib
 import errno
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable
 
-from ckptstructs import errors, interrupts, threads
+from ckptstructs import errors, interrupts
 from ckptstructs.checkpoint import check, heap
-from ckptstructs.errors import CheckpointError, CorruptCheckpointError
+from ckptstructs.checkpoint.receiving import Load, as_disk_failure, in_batches
+from ckptstructs.errors import CheckpointError
 from ckptstructs.formats.weights_file import WeightsFile
 from ckptstructs.frameworks.keras.derived import DerivedState
-from ckptstructs.frameworks.spread import Spread
 from ckptstructs.frameworks.transfer import Transfer
 from ckptstructs.frameworks.walk import Walk
-from ckptstructs.graph import regions
-from ckptstructs.graph.dtypes import DType, Spec
+from ckptstructs.graph.dtypes import Array, Spec
 from ckptstructs.graph.nodes import VariableNode
 from ckptstructs.matching.plan import Plan
 
 UNDONE_UP_TO_BYTES = 256 << 20
 
 
-class _Load(NamedTuple):
-    variable: object
-    key: str
-    spec: Spec  # The stored shape, in the variable's type.
-    size: int  # What it counts for in a batch.
-    spread: Spread | None
+class Loading:
+    """All that a plan pairs, in the order in which it will be loaded."""
 
+    def __init__(
+        self, file: WeightsFile, plan: Plan, live: Walk, transfer: Transfer
+    ) -> None:
+        self._file, self._transfer = file, transfer
+        self._derived = DerivedState(live, plan.active, plan.loads.keys())
+        self._states = [
+            (state, check.StoredArrays(file, plan.loads[node][0]))
+            for node, state in live.states.items()
+            if node in plan.loads
+        ]
+        loads = {}
+        for ours, saved in plan.loads.items():
+            if isinstance(ours, VariableNode) and (spec := saved[0].spec):
+                if spec.dtype is not ours.dtype:
+                    spec = Spec(ours.dtype, spec.shape)
+                variable = live.objects[ours]
+                spread = transfer.spread(variable)
+                loads[ours] = Load(variable, saved[0].keys[""], spec, spread)
+        undone, streamed = list(loads.values()), list[Load]()
+        if sum(load.spec.size for load in undone) > UNDONE_UP_TO_BYTES:
+            inputs, undone = self._derived.inputs(), []
+            for ours, load in loads.items():
+                is_risky = ours in inputs or transfer.runs_own_code(load.variable)
+                (undone if is_risky else streamed).append(load)
+        self._undone = in_batches(undone, file, transfer)
+        self._streamed = in_batches(streamed, file, transfer)
 
-def apply(
-    file: WeightsFile,
-    plan: Plan,
-    live: Walk,
-    transfer: Transfer,
-    finish: Callable[[], object],
-) -> None:
-    """Loads all that `plan` pairs. `finish` runs once nothing can be undone any more."""
-    derived = DerivedState(live, plan.active, plan.loads.keys())
-    loads = {
-        ours: _load_of(
-            live.objects[ours], saved[0].keys[""], _in_type(spec, ours.dtype), transfer
-        )
-        for ours, saved in plan.loads.items()
-        if isinstance(ours, VariableNode) and (spec := saved[0].spec)
-    }
-    first = list(loads.values())
-    rest: list[_Load] = []
-    if sum(load.spec.size for load in first) > UNDONE_UP_TO_BYTES:
-        inputs, first = derived.inputs(), []
-        for ours, load in loads.items():
-            is_risky = ours in inputs or transfer.runs_own_code(load.variable)
-            (first if is_risky else rest).append(load)
+    def memory_for_first_pass(self) -> dict[str, Array]:
+        """Arrays, by key, that the caller must fill before `apply`.
 
-    undo = contextlib.ExitStack()
-    try:
-        undo.callback(derived.recompute_quietly)
-        for batch in _batches(first):
-            undo.callback(transfer.keep([load.variable for load in batch]))
-            _assign(file, batch, transfer)
-        for node, state in live.states.items():
-            if node in plan.loads:
-                undo.callback(state.keep(transfer.session))
-                with _as_disk_failure(file):
-                    state.write(
-                        check.StoredArrays(file, plan.loads[node][0]), transfer.session
-                    )
-        derived.recompute()
-        trim = heap.trimmer()
-        with interrupts.held():
-            undo.pop_all()
-            interrupt = _stream(file, rest, transfer, trim)
-            finish()
-            derived.note_as_adapted()
-            stale = derived.refresh_traces() if transfer.is_eager else []
-    except BaseException:
-        with interrupts.held():
-            undo.close()
-        raise
-    if interrupt:
-        raise interrupt
-    if stale:
-        errors.warn(
-            f"The load is complete, but a tf.data pipeline, a tf.function or an outer "
-            f"model traced {errors.shortened(stale)} before it, and goes on using the "
-            "old vocabulary or statistics. Make those again, or load first."
-        )
+        They are those that the second pass would hold at once anyway. So a small load
+        reads each byte just once, in no more memory.
+        """
+        by_key: dict[str, Array] = {}
+        for batch in self._streamed[:1] or self._undone:
+            batch.offer_memory(by_key)
+        return by_key
 
-
-def _in_type(spec: Spec, dtype: DType) -> Spec:
-    return spec if spec.dtype is dtype else Spec(dtype, spec.shape)
-
-
-def _load_of(variable: object, key: str, spec: Spec, transfer: Transfer) -> _Load:
-    if not (spread := transfer.spread(variable)):
-        return _Load(variable, key, spec, spec.size, None)
-    size = sum(map(regions.count, spread.share(variable))) * spec.dtype.width
-    # More than its share, so that a batch's memory falls as processes are added.
-    return _Load(variable, key, spec, min(spec.size, 4 * size), spread)
-
-
-def _batches(loads: list[_Load]) -> list[list[_Load]]:
-    return [loads[part] for part in threads.batches([load.size for load in loads])]
-
-
-def _assign(file: WeightsFile, batch: list[_Load], transfer: Transfer) -> None:
-    if whole := [load for load in batch if not load.spread]:
-        _assign_whole(file, whole, transfer)
-    wanted, assigns = [], []
-    with _as_disk_failure(file):
-        for variable, key, spec, _, spread in batch:
-            if not spread:
-                continue
-            held, (arrays, assign) = (
-                list(spread.share(variable)),
-                spread.receive_share(variable),
-            )
-            assigns.append(assign)
-            if file.tensors[key].dtype is spec.dtype:
-                wanted += [(key, *both) for both in zip(held, arrays, strict=True)]
-            else:
-                for array, stored in zip(
-                    arrays, check.read_regions(file, key, held), strict=True
-                ):
-                    array[...] = check.cast(stored, spec.dtype.numpy)
-        file.read_regions(wanted)
-    for assign in assigns:
-        assign()
-
-
-def _assign_whole(file: WeightsFile, batch: list[_Load], transfer: Transfer) -> None:
-    variables, _, specs, _, _ = zip(*batch, strict=True)
-    arrays, assign = transfer.receive(variables, specs)
-    as_stored = {}
-    with _as_disk_failure(file):
-        for index, (_, key, spec, _, _) in enumerate(batch):
-            if file.tensors[key].dtype is spec.dtype:
-                as_stored[index] = key
-            else:
-                arrays[index][...] = check.cast(file.read(key), spec.dtype.numpy)
-        file.read_into(list(as_stored.values()), [arrays[n] for n in as_stored])
-    assign()
-
-
-@contextlib.contextmanager
-def _as_disk_failure(file: WeightsFile) -> Iterator[None]:
-    """The first pass found these bytes right, so this says nothing sure of the file."""
-    try:
-        yield
-    except CorruptCheckpointError as error:
-        message = f"A second read of {file.name} gave other bytes than the first"
-        raise OSError(errno.EIO, message) from error
-
-
-def _stream(
-    file: WeightsFile, loads: list[_Load], transfer: Transfer, trim: Callable[[], None]
-) -> BaseException | None:
-    """Returns an interrupt that came without a signal, for raising at the end."""
-    pending = _batches(loads)[::-1]
-    # By the number of batches that were left. A second one there is taken as meant.
-    interrupted: dict[int, KeyboardInterrupt] = {}
-    while pending:
+    def apply(self, finish: Callable[[], object]) -> None:
+        """Loads it all. `finish` runs once nothing can be undone any more."""
+        derived, transfer = self._derived, self._transfer
+        trim = heap.trimmer() if self._streamed else None
+        undo = contextlib.ExitStack()
         try:
-            _assign(file, pending[-1], transfer)
-            trim()
-            pending.pop()
-        except KeyboardInterrupt as error:
-            if interrupted.setdefault(len(pending), error) is not error:
-                raise _partly_done(file, error) from error
-        except Exception as error:
-            raise _partly_done(file, error) from error
-    return next(iter(interrupted.values()), None)
+            undo.callback(derived.recompute_quietly)
+            for batch in self._undone:
+                undo.callback(transfer.keep(batch.variables))
+                batch.assign()
+            for state, arrays in self._states:
+                undo.callback(state.keep(transfer.session))
+                with as_disk_failure(self._file):
+                    state.write(arrays, transfer.session)
+            derived.recompute()
+            with interrupts.held():
+                undo.pop_all()
+                interrupt = self._stream(trim) if trim else None
+                finish()
+                derived.note_as_adapted()
+                stale = derived.refresh_traces() if transfer.is_eager else []
+        except BaseException:
+            with interrupts.held():
+                undo.close()
+            raise
+        if interrupt:
+            raise interrupt
+        if stale:
+            errors.warn(
+                f"The load is complete, but a tf.data pipeline, a tf.function or an outer "
+                f"model traced {errors.shortened(stale)} before it, and goes on using the "
+                "old vocabulary or statistics. Make those again, or load first."
+            )
+
+    def _stream(self, trim: Callable[[], None]) -> BaseException | None:
+        """Returns an interrupt that came without a signal, for raising at the end."""
+        pending = self._streamed[::-1]
+        # By the number of batches that were left. A second one there is taken as meant.
+        interrupted: dict[int, KeyboardInterrupt] = {}
+        while pending:
+            try:
+                pending[-1].assign()
+                trim()
+                pending.pop()
+            except KeyboardInterrupt as error:
+                if interrupted.setdefault(len(pending), error) is not error:
+                    raise _partly_done(self._file, error) from error
+            except Exception as error:
+                raise _partly_done(self._file, error) from error
+        return next(iter(interrupted.values()), None)
 
 
 def _partly_done(file: WeightsFile, error: BaseException) -> BaseException:

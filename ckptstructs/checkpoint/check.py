@@ -26,18 +26,27 @@ def one_version(file: WeightsFile, fingerprints: list[int]) -> None:
         raise ReplacedError(errno.ENOENT, message, file.name)
 
 
-def checksums(file: WeightsFile, plan: Plan, live: Walk, transfer: Transfer) -> None:
-    """Checks the checksum of all that will be loaded.
+def checksums(
+    file: WeightsFile,
+    plan: Plan,
+    live: Walk,
+    transfer: Transfer,
+    into: Mapping[str, Array],
+) -> None:
+    """Checks all that will be loaded, and keeps the tensors that `into` has arrays for.
 
-    Of a sharded variable, only what this process holds.
+    Of a sharded variable, it checks only what this process holds.
     """
     wanted: dict[str, list[Region] | None] = {}
     for ours, saved in plan.loads.items():
-        held = _share_of(ours, live, transfer) if len(saved) == 1 else None
-        for key in (key for node in saved for key in node.keys.values()):
-            wanted[key] = None if key in wanted else held
+        for node in saved:
+            for key in node.keys.values():
+                if key in wanted or len(saved) > 1:
+                    wanted[key] = None
+                elif key not in into:
+                    wanted[key] = _share_of(ours, live, transfer)
     wanted.update((key, None) for node in plan.expected for key in node.keys.values())
-    file.check_regions(wanted)
+    file.check_regions(wanted, into)
 
 
 def _share_of(node: Node, live: Walk, transfer: Transfer) -> list[Region] | None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from ckptstructs import errors
 from ckptstructs.checkpoint import building, check, collector, frozen_weights
-from ckptstructs.checkpoint.apply import apply
+from ckptstructs.checkpoint.apply import Loading
 from ckptstructs.errors import LoadReport
 from ckptstructs.formats.bundle import object_graph
 from ckptstructs.formats.foreign.arrays import ArraysFile
@@ -142,8 +142,17 @@ def load_from(
     live.refuse_unsavable(plan.active, "load")
     transfer = Transfer(live.first_variable(plan.active), session)
     plan.note_other_bases(frozen_weights.differing(plan.bases, live, transfer, talk))
+    loading = None
     if fits := plan.fits(allow_missing=allow_missing, allow_unused=allow_unused):
-        check.checksums(file, plan, live, transfer)
+        # Building an optimizer makes new variables, and so needs a new plan.
+        loading = None if builds else Loading(file, plan, live, transfer)
+        check.checksums(
+            file,
+            plan,
+            live,
+            transfer,
+            loading.memory_for_first_pass() if loading else {},
+        )
         plan.mismatched |= check.objections(file, plan, live, transfer.session)
     if plan.mismatched or not fits:
         raise mismatch_error(file.name, plan, allow_missing, allow_unused, unavailable)
@@ -153,7 +162,7 @@ def load_from(
     check.warn_of_other_processes(file, plan, differing, savers, job.size if job else 1)
     talk.meet()
 
-    if builds:
+    if not loading:
         del live
         transfer.forget()
         gc.collect(0)  # Frees the trial slots, which are as large as the real ones.
@@ -162,8 +171,8 @@ def load_from(
         other_bases = {node.path for node in plan.other_bases}
         plan = _plan(live, saved, rename, skip)
         plan.note_other_bases([n for n in plan.bases if n.path in other_bases])
-    start_slots = building.slot_starter(builds, live, plan, transfer)
-    apply(file, plan, live, transfer, start_slots)
+        loading = Loading(file, plan, live, transfer)
+    loading.apply(building.slot_starter(builds, live, plan, transfer))
     talk.meet()
     report = plan.report(failed=False)
     traversal.dismantle([*live.nodes, *plan.saved_nodes])

@@ -85,9 +85,15 @@ class WeightsFile(abc.ABC):
     def read_into(self, keys: Sequence[str], arrays: Sequence[Array]) -> None:
         """Fills contiguous arrays, each of its tensor's own type and shape."""
 
-    def check_regions(self, wanted: Mapping[str, Sequence[Region] | None]) -> None:
-        """The same for at least these regions of each tensor. None stands for all of it."""
-        self.check(list(wanted))
+    def check_regions(
+        self, wanted: Mapping[str, Sequence[Region] | None], into: Mapping[str, Array]
+    ) -> None:
+        """Checks at least these regions of each tensor, where None stands for all of it.
+
+        In the same pass, it reads further tensors `into` these arrays.
+        """
+        self.check([*wanted, *into])
+        self.read_into(list(into), list(into.values()))
 
     def read_regions(self, wanted: Sequence[tuple[str, Region, Array]]) -> None:
         """Fills each array with a region of a tensor."""

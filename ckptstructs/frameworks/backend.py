@@ -41,6 +41,10 @@ class Backend(abc.ABC):
     def keep(self, variables: Sequence[Any]) -> Action:
         """Returns what puts the present values back. It keeps none on an accelerator."""
 
+    def fills_in_place(self, variables: Sequence[Any]) -> bool:
+        """Whether `receive` would give the present memory of any of them."""
+        return False
+
     def runs_own_code(self, variable: Any) -> bool:
         """Whether assigning runs a user's code, which may raise."""
         return False

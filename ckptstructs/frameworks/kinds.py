@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import enum
 import sys
 import types
 from collections import abc
@@ -13,24 +12,29 @@ from ckptstructs.frameworks.backend import State
 from ckptstructs.frameworks.held import HeldArray
 
 
-class Kind(enum.IntEnum):  # An Enum's hash is slow Python code.
-    VARIABLE = enum.auto()
-    STATE = enum.auto()  # One of our own `State` objects.
-    ARRAY = enum.auto()  # One of our own `HeldArray` objects.
-    PARAMETER = enum.auto()  # That of torch.
-    TORCH_MODULE = enum.auto()
-    CONTAINER = enum.auto()
-    LAYER = enum.auto()
-    METRIC = enum.auto()
-    OPTIMIZER = enum.auto()
-    SEED_GENERATOR = enum.auto()
-    TRACKABLE = enum.auto()  # Any other: a tf.Module, a lookup table, ...
-    SEQUENCE = enum.auto()
-    DICT = enum.auto()
-    SET = enum.auto()
-    RECORD = enum.auto()  # A dataclass, a SimpleNamespace, a loss, a schedule.
-    STATELESS = enum.auto()
+class Kind(str):
+    """Compare these with `is`. An Enum's members would take a fifth of a walk's time."""
 
+    VARIABLE: "Kind"
+    STATE: "Kind"  # One of our own `State` objects.
+    ARRAY: "Kind"  # One of our own `HeldArray` objects.
+    PARAMETER: "Kind"  # That of torch.
+    TORCH_MODULE: "Kind"
+    CONTAINER: "Kind"
+    LAYER: "Kind"
+    METRIC: "Kind"
+    OPTIMIZER: "Kind"
+    SEED_GENERATOR: "Kind"
+    TRACKABLE: "Kind"  # Any other: a tf.Module, a lookup table, ...
+    SEQUENCE: "Kind"
+    DICT: "Kind"
+    SET: "Kind"
+    RECORD: "Kind"  # A dataclass, a SimpleNamespace, a loss, a schedule.
+    STATELESS: "Kind"
+
+
+for _name in Kind.__annotations__:
+    setattr(Kind, _name, Kind(_name))
 
 LAYERS = (Kind.LAYER, Kind.CONTAINER)
 STRUCTURES = (Kind.SEQUENCE, Kind.DICT, Kind.SET, Kind.RECORD)

@@ -82,6 +82,10 @@ class Transfer:
 
         return Incoming([arrays[index] for index in range(len(held))], assign)
 
+    def fills_in_place(self, held: Sequence[Any]) -> bool:
+        groups = self._groups(held)
+        return any(backend.fills_in_place(some) for backend, _, some in groups)
+
     def keep(self, held: Sequence[Any]) -> Action:
         undo = contextlib.ExitStack()
         for backend, _, some in self._groups(held):

@@ -12,7 +12,7 @@ from ckptstructs.graph.dtypes import DType
 
 
 def _wraps_its_value(variable: Any) -> bool:
-    return generation_of(variable) == 3 or type(variable) is HeldArray
+    return type(variable) is HeldArray or generation_of(variable) == 3
 
 
 def storage_id(value: Any, kind: Kind) -> int:

@@ -1,6 +1,7 @@
 """The one walk over live objects, which saving, loading and auditing share."""
 
 import dataclasses
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
@@ -32,6 +33,8 @@ from ckptstructs.graph.nodes import (
 
 # What format version 1 did not look at.
 _NEW_KINDS = (Kind.TORCH_MODULE, Kind.PARAMETER, Kind.ARRAY)
+# These have no parts, but for optimizers, which are visited last.
+_NOT_VISITED = (VariableNode, StateNode, OptimizerNode)
 BESIDE, USERS_STATE = "_fit", "state"
 
 
@@ -91,8 +94,8 @@ class Walk:
         self._warnings: dict[Node, str] = {}
         self._by_id: dict[int, Node] = {}
         self._alive: list[Any] = []  # So that no id in use is given to another object.
-        self._by_kind: dict[Kind, list[Node]] = {kind: [] for kind in Kind}
-        self._visited = 0
+        self._by_kind: dict[Kind, list[Node]] = defaultdict(list)
+        self._unvisited: deque[Node] = deque()
         self.root = self.reach(as_root(root, self), None, "")
         self.must_be_read.add(self.root)
         self.visit_new_nodes()
@@ -183,7 +186,8 @@ class Walk:
                     parent, f"two of its keys are both written {name!r}", is_error=True
                 )
             parent.children[name] = self.reach(value, parent, name)
-            if kind_of(value) in _NEW_KINDS or is_config(value):
+            kind = kind_of(value)
+            if kind in _NEW_KINDS or (kind is Kind.RECORD and is_config(value)):
                 self.note_as_new(parent, name)
 
     def reach(
@@ -201,6 +205,8 @@ class Walk:
             self.objects[node] = value
             self.nodes.append(node)
             self._by_kind[kind].append(node)
+            if type(node) not in _NOT_VISITED:
+                self._unvisited.append(node)
             if key is not None:
                 self._alive.append(key)
         return node
@@ -234,11 +240,8 @@ class Walk:
         return node
 
     def visit_new_nodes(self) -> None:
-        while self._visited < len(self.nodes):
-            node = self.nodes[self._visited]
-            self._visited += 1
-            if type(node) in (VariableNode, StateNode, OptimizerNode):
-                continue
+        while self._unvisited:
+            node = self._unvisited.popleft()
             value = self.objects[node]
             if isinstance(node, LayerNode) and kind_of(value) is Kind.LAYER:
                 visit_layer(self, node, value)

@@ -1,5 +1,6 @@
 """What a failure or an interrupt leaves, at each point of a small load and a large one."""
 
+import contextlib
 import errno
 import itertools
 import os
@@ -11,6 +12,7 @@ import pytest
 
 from ckptstructs import CorruptCheckpointError, load_weights, save_weights, threads
 from ckptstructs.checkpoint import apply
+from ckptstructs.checkpoint.receiving import Batch
 from tests.support import (
     BACKEND,
     Variable,
@@ -129,21 +131,56 @@ def test_a_large_load_checks_everything_first(path):
         assert_same(before, target)
 
 
-def test_bytes_that_change_between_the_passes_are_not_called_damage(path, monkeypatch):
-    save_weights(root(), path)
-    [data], target, real = path.parent.glob("*.data*"), root(), apply._assign
-    before = values(target)
+@pytest.fixture
+def overwritten_between_the_passes(path, monkeypatch):
+    real = apply.Loading.apply
 
-    def overwrite_and_assign(*arguments):
+    def overwrite_and_apply(*arguments):
+        [data] = path.parent.glob("*.data*")
         with data.open("r+b") as file:
-            file.write(b"other bytes")
+            file.write(bytes(3 * 48))
         real(*arguments)
 
-    monkeypatch.setattr(apply, "_assign", overwrite_and_assign)
+    monkeypatch.setattr(apply.Loading, "apply", overwrite_and_apply)
 
-    with pytest.raises(OSError, match="other bytes than the first"):
+
+@pytest.mark.usefixtures("large", "overwritten_between_the_passes")
+def test_bytes_that_change_between_the_passes_are_not_called_damage(path):
+    save_weights(root(), path)
+
+    with pytest.raises(OSError, match=r"partly done.*other bytes than the first"):
+        load_weights(root(), path)
+
+
+@pytest.mark.usefixtures("overwritten_between_the_passes")
+def test_a_small_load_reads_once_unless_it_fills_variables_in_place(path):
+    source, target = root(), root()
+    save_weights(source, path)
+    expected, outcome = values(source), contextlib.nullcontext()
+    if BACKEND == "torch" and target["a"].kernel.value.is_cpu:
+        expected, outcome = values(target), pytest.raises(OSError, match="other bytes")
+
+    with outcome:
         load_weights(target, path)
-    assert_same(before, target)
+
+    assert_same(expected, target)
+
+
+@pytest.mark.parametrize("limit", [0, 1 << 20])
+def test_one_stored_tensor_gives_each_variable_memory_of_its_own(
+    limit, path, monkeypatch
+):
+    monkeypatch.setattr(threads, "BATCH_BYTES", 1 << 20)
+    monkeypatch.setattr(apply, "UNDONE_UP_TO_BYTES", limit)
+    shared = np.arange(3.0)
+    variable = Variable(shared, dtype="float32")
+    save_weights(dict.fromkeys("abc", variable), path)
+    target = {key: np.zeros(3, kind) for key, kind in zip("abc", "dff", strict=True)}
+
+    load_weights(target, path)
+
+    assert all((array == shared).all() for array in target.values())
+    assert not np.shares_memory(target["b"], target["c"])
 
 
 class Refusing(keras.layers.Dense):
@@ -184,7 +221,14 @@ def test_control_c_at_any_line_leaves_the_old_or_the_new(limit, path, monkeypatc
     monkeypatch.setattr(apply, "UNDONE_UP_TO_BYTES", limit)
     source, target, states = root(), root(), set()
     save_weights(source, path)
-    watched = ("apply.py", "interrupts.py", "eager.py", "jax.py", "torch.py")
+    watched = (
+        "apply.py",
+        "receiving.py",
+        "interrupts.py",
+        "eager.py",
+        "tensors.py",
+        "jax/arrays.py",
+    )
     for position in itertools.count(0, 3):
         before, lines = values(randomised(target)), itertools.count()
 
@@ -216,13 +260,13 @@ def test_a_load_in_any_mode_is_undone(mode, path, monkeypatch):
         layer.build((None, 3))
         mode.randomise(layer)
     save_weights(layers[0], path)
-    before, real, calls = mode.values(layers[1]), apply._assign, []
+    before, real, calls = mode.values(layers[1]), Batch.assign, []
 
     def assign_and_fail(*arguments):
         calls.append(real(*arguments))
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(apply, "_assign", assign_and_fail)
+    monkeypatch.setattr(Batch, "assign", assign_and_fail)
 
     with pytest.raises(KeyboardInterrupt):
         load_weights(layers[1], path)

@@ -122,11 +122,8 @@ def entries(file: bytes) -> tuple[dict[str, Entry], dict[bytes, bytes]]:
 
 def entry(encoded: bytes) -> Entry:
     message = protos.parse(protos.Entry, encoded)
-    return Entry(
-        specs.decode(message.dtype, message.shape),
-        message.shard_id,
-        message.offset,
-        message.size,
-        message.crc32c,
-        tuple(listed) if (listed := message.slices) else (),
+    spec, size = specs.decode(message.dtype, message.shape), message.size
+    parts = () if size else tuple(message.slices)
+    return Entry._make(
+        (spec, message.shard_id, message.offset, size, message.crc32c, parts)
     )

@@ -101,14 +101,18 @@ class Reader(WeightsFile):
         self._check_sizes(self._stored(keys))
 
     def check(self, keys: Sequence[str]) -> None:
-        self.check_regions(dict.fromkeys(keys))
+        self.check_regions(dict.fromkeys(keys), {})
 
-    def check_regions(self, wanted: Mapping[str, Sequence[Region] | None]) -> None:
+    def check_regions(
+        self, wanted: Mapping[str, Sequence[Region] | None], into: Mapping[str, Array]
+    ) -> None:
         requests = self._stored([key for key, some in wanted.items() if some is None])
         for key, some in wanted.items():
             if some is not None:
                 requests += [(key, e, None) for e in self._slices(key, some).values()]
-        self._download(requests)
+        is_remote = self._store.is_remote
+        self._download([*requests, *self._stored(list(into) if is_remote else [])])
+        self.read_into(list(into), list(into.values()))
         # In batches, so that an interrupt has little to wait for.
         for batch in threads.batches([entry.size for _, entry, _ in requests]):
             self._fetch(requests[batch])

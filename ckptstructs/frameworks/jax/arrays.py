@@ -20,11 +20,11 @@ from ckptstructs.graph.regions import Region
 
 # On a CPU, JAX takes over memory that is aligned to this, and copies any other.
 _ALIGNMENT = 64
-_BYTES_WORTH_ALIGNING = 64 << 10
-
-# What `device_put` ends in, without the checks that take four fifths of its time.
+# Smaller arrays share one allocation, which lasts as long as any of them does.
+_SHARED_BELOW_BYTES = 16 << 10
+# What `device_put` ends in, without the checks that take five sixths of its time.
 _put_directly = getattr(
-    sys.modules.get("jax._src.interpreters.pxla"), "batched_device_put", None
+    sys.modules.get("jaxlib.xla_client"), "batched_device_put", None
 )
 _abstract = functools.lru_cache(maxsize=1024)(jax.core.ShapedArray)
 
@@ -38,13 +38,17 @@ class _Jax(Backend):
     def read(self, variables: Sequence[Any]) -> list[Array]:
         values = [variable._value for variable in variables]
         # JAX keeps a host copy for as long as its array lives, so ask a short-lived twin.
-        twins = {n: _twin(v) for n, v in enumerate(values) if not _is_in_host_memory(v)}
+        twins = {
+            n: _twin(v)
+            for n, v in enumerate(values)
+            if not _is_in_host_memory(v.sharding)
+        }
         for twin in twins.values():
             twin.copy_to_host_async()
         return [np.asarray(twins.get(n, value)) for n, value in enumerate(values)]
 
     def receive(self, variables: Sequence[Any], specs: Sequence[Spec]) -> Incoming:
-        arrays = list(map(_aligned, specs))
+        arrays = _aligned(specs)
 
         def assign() -> None:
             places = [_place_of(variable._value) for variable in variables]
@@ -91,7 +95,8 @@ class _Global(Spread):
         sharding, shape = variable._value.sharding, variable._value.shape
         share, region_of = _layout(sharding, shape)
         dtype = dtype_of(variable)
-        arrays = {r: _aligned(Spec(dtype, regions.shape_of(r))) for r in share}
+        specs = [Spec(dtype, regions.shape_of(region)) for region in share]
+        arrays = dict(zip(share, _aligned(specs), strict=True))
 
         def assign() -> None:
             # Devices that took over one and the same memory would each train in it.
@@ -135,10 +140,9 @@ _JAX, _GLOBAL = _Jax(), _Global()
 
 def backend_for(variable: Any) -> Backend | None:
     value = variable._value
-    is_usual = isinstance(value, jax.Array) and value.dtype == dtype_of(variable).numpy
-    if not is_usual:
+    if not (isinstance(value, jax.Array) and value.dtype == dtype_of(variable).numpy):
         return None
-    return _JAX if value.is_fully_addressable else _GLOBAL
+    return _JAX if _is_all_here(value.sharding) else _GLOBAL
 
 
 def to_numpy(value: Any) -> tuple[str, Array]:
@@ -151,7 +155,9 @@ def to_numpy(value: Any) -> tuple[str, Array]:
         )
     if not value.is_fully_addressable:
         return sort, _GLOBAL.read([HeldArray(value)])[0]
-    return sort, np.asarray(value if _is_in_host_memory(value) else _twin(value))
+    return sort, np.asarray(
+        value if _is_in_host_memory(value.sharding) else _twin(value)
+    )
 
 
 def from_numpy(sort: str, array: Array, like: Any) -> Any:
@@ -181,9 +187,15 @@ def _is_on_cpus(sharding: Any) -> bool:
     return all(device.platform == "cpu" for device in sharding.device_set)
 
 
-def _is_in_host_memory(value: Any) -> bool:
-    """Whether NumPy can see all of it without a copy."""
-    return bool(value.sharding.is_fully_replicated) and _is_on_cpus(value.sharding)
+@functools.lru_cache
+def _is_all_here(sharding: Any) -> bool:
+    return bool(sharding.is_fully_addressable)
+
+
+@functools.lru_cache
+def _is_in_host_memory(sharding: Any) -> bool:
+    """Whether NumPy can see all of an array with this sharding, without a copy."""
+    return bool(sharding.is_fully_replicated) and _is_on_cpus(sharding)
 
 
 def _twin(value: Any) -> Any:
@@ -195,12 +207,24 @@ def _place_of(value: Any) -> _Place:
     return value.sharding, value._committed
 
 
-def _aligned(spec: Spec) -> Array:
-    if (size := spec.size) < _BYTES_WORTH_ALIGNING:
-        return spec.empty()
+def _aligned(specs: Sequence[Spec]) -> list[Array]:
+    sizes = [spec.size + -spec.size % _ALIGNMENT for spec in specs]
+    shared = _aligned_bytes(sum(n for n in sizes if n < _SHARED_BELOW_BYTES))
+    arrays, used = list[Array](), 0
+    for spec, size in zip(specs, sizes, strict=True):
+        if size < _SHARED_BELOW_BYTES:
+            arrays.append(np.ndarray(spec.shape, spec.dtype.numpy, shared, used))
+            used += size
+        else:
+            arrays.append(
+                np.ndarray(spec.shape, spec.dtype.numpy, _aligned_bytes(size))
+            )
+    return arrays
+
+
+def _aligned_bytes(size: int) -> Array:
     memory = np.empty(size + _ALIGNMENT, "u1")
-    start = -memory.ctypes.data % _ALIGNMENT
-    return memory[start : start + size].view(spec.dtype.numpy).reshape(spec.shape)
+    return memory[-memory.ctypes.data % _ALIGNMENT :]
 
 
 def _put(arrays: Sequence[Array], places: Sequence[_Place]) -> list[Any]:
@@ -211,13 +235,15 @@ def _put(arrays: Sequence[Array], places: Sequence[_Place]) -> list[Any]:
     groups: dict[_Place, list[int]] = {}
     for index, place in enumerate(places):
         groups.setdefault(place, []).append(index)
-    values: dict[int, Any] = {}
+    values: list[Any] = [None] * len(arrays)
     for place, group in groups.items():
-        values.update(
-            zip(group, _put_at([arrays[n] for n in group], place), strict=True)
-        )
-    # Waiting bounds the memory in flight, and raises a failed transfer here.
-    return [values[index].block_until_ready() for index in range(len(arrays))]
+        put = _put_at([arrays[index] for index in group], place)
+        if not _is_in_host_memory(place[0]):
+            # Waiting bounds the memory in flight, and raises a failed transfer here.
+            put = [value.block_until_ready() for value in put]
+        for index, value in zip(group, put, strict=True):
+            values[index] = value
+    return values
 
 
 def _put_at(arrays: list[Array], place: _Place) -> Any:

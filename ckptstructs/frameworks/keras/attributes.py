@@ -1,12 +1,10 @@
 """Tells the attributes that hold a Keras 3 object's state from Keras's bookkeeping."""
 
 import functools
-import itertools
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-from ckptstructs.frameworks.kinds import STATELESS_TYPES, Kind, kind_of
+from ckptstructs.frameworks.kinds import Kind, kind_of
 from ckptstructs.frameworks.torch import registry
 
 # Indexes into the state, or no state at all. Walking them would give every weight a
@@ -45,18 +43,7 @@ def of(owner: Any, without: frozenset[str]) -> list[tuple[str, Any]]:
     attributes = vars(owner)
     if registry.is_module(attributes):
         attributes = registry.registered(owner) | attributes
-    names, values_of = _candidates(tuple(attributes), without)
-    values = values_of(attributes)
-    named = []
-    # Without a loop in Python, since nearly all of them are plain.
-    is_plain = map(STATELESS_TYPES.__contains__, map(type, values))
-    for index in itertools.compress(itertools.count(), map(operator.not_, is_plain)):
-        name, value = names[index], values[index]
-        if name[:1] != "_":
-            named.append((name, value))
-        elif type(value) is not list or name not in _OWN_LISTS:
-            named.append((_public_name(owner, name, value), value))
-    return named
+    return _picker(type(owner), tuple(attributes), without)(attributes)
 
 
 def tracked_parts(owner: Any) -> list[Any]:
@@ -76,23 +63,39 @@ def passed_over(owner: Any) -> list[tuple[str, Any]]:
     ]
 
 
-@functools.lru_cache
-def _candidates(
-    names: tuple[str, ...], without: frozenset[str]
-) -> tuple[list[str], Callable[[dict[str, Any]], Sequence[Any]]]:
-    """The attributes that may hold state, and a function that gets their values.
+class _Picker:
+    """Picks the attributes that may hold state, of objects that have the same names.
 
-    Layers of one class have the same sixty names, and each value costs a cache miss.
+    Layers of one class have the same sixty attributes, mostly of the same types. So the
+    choice is made once for each list of types, and a layer costs no loop over them.
     """
-    kept = [name for name in names if name not in _BOOKKEEPING and name not in without]
-    if len(kept) < 2:
-        return kept, lambda attributes: [attributes[name] for name in kept]
-    return kept, operator.itemgetter(*kept)
+
+    def __init__(
+        self, cls: type, names: tuple[str, ...], without: frozenset[str]
+    ) -> None:
+        self._cls = cls
+        self._names = [n for n in names if n not in _BOOKKEEPING and n not in without]
+        self._chosen: dict[tuple[type, ...], list[tuple[str, str]]] = {}
+
+    def __call__(self, attributes: dict[str, Any]) -> list[tuple[str, Any]]:
+        types = tuple(map(type, map(attributes.__getitem__, self._names)))
+        if (chosen := self._chosen.get(types)) is None:
+            chosen = self._chosen[types] = [
+                (self._edge_name(name, attributes[name]), name)
+                for name in self._names
+                if kind_of(attributes[name]) is not Kind.STATELESS
+                and not (type(attributes[name]) is list and name in _OWN_LISTS)
+            ]
+        return [(edge, attributes[name]) for edge, name in chosen]
+
+    def _edge_name(self, name: str, value: Any) -> str:
+        """`kernel` for the `_kernel` that stands behind a `kernel` property."""
+        is_behind_property = (
+            name.startswith("_")
+            and kind_of(value) is Kind.VARIABLE
+            and isinstance(getattr(self._cls, name[1:], None), property)
+        )
+        return name[1:] if is_behind_property else name
 
 
-def _public_name(owner: Any, name: str, value: Any) -> str:
-    """`kernel` for the `_kernel` that stands behind a `kernel` property."""
-    behind_property = kind_of(value) is Kind.VARIABLE and isinstance(
-        getattr(type(owner), name[1:], None), property
-    )
-    return name[1:] if behind_property else name
+_picker: Callable[..., _Picker] = functools.lru_cache(_Picker)

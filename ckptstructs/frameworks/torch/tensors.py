@@ -61,6 +61,9 @@ class _Torch(Backend):
 
         return restore
 
+    def fills_in_place(self, variables: Sequence[Any]) -> bool:
+        return any(variable._value.is_cpu for variable in variables)
+
     def runs_own_code(self, variable: Any) -> bool:
         return has_own_assign(variable)
 
@@ -76,6 +79,9 @@ class _Replaced(_Torch):
                 variable._value = from_numpy(array, variable._value)
 
         return Incoming(arrays, assign)
+
+    def fills_in_place(self, variables: Sequence[Any]) -> bool:
+        return False
 
     def keep(self, variables: Sequence[Any]) -> Action:
         tensors = [variable._value for variable in variables]
