@@ -41,7 +41,8 @@ def arguments_outside(
 
 def build_feature_spaces(live: Walk) -> bool:
     """Returns whether that made any variable."""
-    spaces = filter(feature_space.is_one, live.objects_of(Kind.LAYER))
+    layers = live.objects_of(Kind.LAYER)
+    spaces = [layer for layer in layers if feature_space.is_class_of_one(type(layer))]
     return sum(map(feature_space.build_preprocessors, spaces)) > 0
 
 

@@ -157,14 +157,14 @@ def warn_of_differences(
 
     lossy = [
         f"{ours.path} ({spec.dtype.name} to {ours.dtype.name})"
-        for ours, (theirs, *_) in plan.loads.items()
+        for ours, saved in plan.loads.items()
         if isinstance(ours, VariableNode)
-        and (spec := theirs.spec)
+        and (spec := saved[0].spec)
         and spec.dtype is not ours.dtype
         and any(
             _loses_precision(array, ours.dtype)
             for array in read_regions(
-                file, theirs.keys[""], _share_of(ours, live, transfer)
+                file, saved[0].keys[""], _share_of(ours, live, transfer)
             )
         )
     ]

@@ -154,6 +154,7 @@ def _is_saveable(value: Any) -> bool:
 
 # A walk asks about every attribute of every layer, so answers are kept by type.
 _IDENTITIES: dict[type, _Identity] = {}
+_KINDS: dict[type, Kind] = {}
 STATELESS_TYPES: set[type] = set()
 
 
@@ -161,13 +162,17 @@ def _identity(value: Any) -> _Identity:
     identity = _IDENTITIES.get(type(value))
     if identity is None:
         identity = _IDENTITIES[type(value)] = _identify(value)
+        _KINDS[type(value)] = identity.kind
         if identity.kind is Kind.STATELESS:
             STATELESS_TYPES.add(type(value))
     return identity
 
 
 def kind_of(value: Any) -> Kind:
-    return (_IDENTITIES.get(type(value)) or _identity(value)).kind
+    try:
+        return _KINDS[type(value)]
+    except KeyError:
+        return _identity(value).kind
 
 
 def generation_of(value: Any) -> int | None:

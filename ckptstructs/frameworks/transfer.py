@@ -4,7 +4,7 @@ import contextlib
 import functools
 import importlib
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 from ckptstructs.frameworks import uses_tensorflow, variables
 from ckptstructs.frameworks.backend import Action, Backend, Incoming
@@ -53,13 +53,17 @@ class Transfer:
 
     def _groups(
         self, held: Sequence[Any]
-    ) -> list[tuple[Backend, list[int], list[Any]]]:
+    ) -> list[tuple[Backend, Sequence[int], Sequence[Any]]]:
         """Each backend, with the positions that it serves and what it takes for them."""
-        found = list(map(self._backend_of, held))
-        groups = []
-        for backend in {backend: None for backend, _ in found}:
-            positions = [n for n, (other, _) in enumerate(found) if other is backend]
-            groups.append((backend, positions, [found[n][1] for n in positions]))
+        known = self._found.get
+        found = [known(id(v)) or self._backend_of(v) for v in held]
+        backends, taken = zip(*found, strict=True) if found else ((), ())
+        if len(distinct := dict.fromkeys(backends)) == 1:
+            return [(backends[0], range(len(held)), taken)]
+        groups: list[tuple[Backend, Sequence[int], Sequence[Any]]] = []
+        for backend in distinct:
+            positions = [n for n, other in enumerate(backends) if other is backend]
+            groups.append((backend, positions, [taken[n] for n in positions]))
         return groups
 
     def read(self, held: Sequence[Any]) -> list[Array]:
@@ -111,8 +115,8 @@ class Transfer:
 
     def spread(self, variable: Any) -> Spread | None:
         """Its backend, if it lies across processes."""
-        backend, _ = self._backend_of(variable)
-        return cast(Spread, backend) if backend.is_spread else None
+        backend: Any = self._backend_of(variable)[0]
+        return backend if backend.is_spread else None
 
     def runs_own_code(self, variable: Any) -> bool:
         backend, taken = self._backend_of(variable)

@@ -19,11 +19,18 @@ def storage_id(value: Any, kind: Kind) -> int:
     """The id of `value`, but one and the same for a torch tensor and all that wraps it."""
     if kind is Kind.VARIABLE:
         inner = value.__dict__.get("_value")
-        is_shared = (
-            kind_of(inner) is Kind.PARAMETER or type(inner).__name__ == "DTensor"
-        )
-        return id(inner if is_shared else value)
+        return id(inner if _is_of_torch(type(inner)) else value)
     return id(value._value if kind is Kind.ARRAY and not value.place else value)
+
+
+def _class_is_of_torch(cls: type) -> bool:
+    names = (
+        base.__name__ for base in cls.__mro__ if base.__module__.startswith("torch.")
+    )
+    return not {"Parameter", "DTensor"}.isdisjoint(names)
+
+
+_is_of_torch: Callable[[type], bool] = functools.cache(_class_is_of_torch)
 
 
 def storage(variable: Any) -> Any:

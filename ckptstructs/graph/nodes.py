@@ -63,9 +63,9 @@ class Node:
 
     def place(self, parent: Node | None, name: str, path: str | None = None) -> None:
         self.parent, self.name, self._path = parent, name, path
-        self.depth = parent.depth + 1 if parent else 0
-        if self.depth > MAX_DEPTH:
-            check_depth(self.depth, self.path)
+        self.depth = depth = 0 if parent is None else parent.depth + 1
+        if depth > MAX_DEPTH:
+            check_depth(depth, self.path)
 
 
 def _grown(names: Set[str], more: Collection[str]) -> Set[str]:

@@ -57,7 +57,7 @@ def settle_paths(root: Node) -> None:
         if optional_too and not any(node.optional for node in found):
             break
         for node in found:
-            for name, child in node.children.items():
+            for name, child in node.children.items() if node.children else ():
                 if child not in seen and (optional_too or name not in node.optional):
                     child.place(node, name)
                     seen.add(child)

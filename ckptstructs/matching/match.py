@@ -193,8 +193,12 @@ class Match:
             other = others.get(name)
             if other is None or not _are_alike(child, other):
                 left_over = True
-            elif not (name in ours.optional and _lacks_slots_for(child, other)):
-                self._pair_unless_renamed(child, other)
+            elif not (
+                child in self._renamed
+                or other in self._renamed
+                or (name in ours.optional and _lacks_slots_for(child, other))
+            ):
+                self._pair(child, other)
         if left_over and isinstance(ours, LayerNode):
             self._pair_by_other_names(mine, others)
 

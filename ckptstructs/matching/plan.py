@@ -53,14 +53,8 @@ class Plan:
         for ours, theirs in match.pairs:
             if ours not in in_play or theirs not in in_play:
                 continue
-            problem = None
-            if isinstance(ours, VariableNode) and isinstance(theirs, LeftOutNode):
-                self.bases[ours] = theirs
-            elif isinstance(theirs, StoredNode) and _is_of_another_batch(ours, theirs):
-                self._idle.update((ours, theirs))
-            elif isinstance(ours, TensorNode) and isinstance(theirs, StoredNode):
-                self.loads.setdefault(ours, []).append(theirs)
-                problem = _tensor_problem(ours, theirs)
+            if isinstance(ours, TensorNode) and isinstance(theirs, StoredNode):
+                problem = self._sort_tensor(ours, theirs)
             elif isinstance(ours, OptimizerNode):
                 problem = self._optimizer_problem(ours, theirs)
             else:
@@ -82,6 +76,18 @@ class Plan:
             for model, pairs in match.ambiguous.items()
             if any(ours in in_play for ours, _ in pairs) and model in match.partners
         }
+
+    def _sort_tensor(self, ours: TensorNode, theirs: StoredNode) -> str | None:
+        """Returns why the one cannot take the other, if it cannot."""
+        if isinstance(ours, VariableNode):
+            if isinstance(theirs, LeftOutNode):
+                self.bases[ours] = theirs
+                return None
+            if ours.is_per_batch and _is_of_another_batch(ours, theirs):
+                self._idle.update((ours, theirs))
+                return None
+        self.loads.setdefault(ours, []).append(theirs)
+        return _tensor_problem(ours, theirs)
 
     def fits(self, *, allow_missing: bool, allow_unused: bool) -> bool:
         return self.loads_a_weight and not (
@@ -271,13 +277,9 @@ def _is_frozen(node: Node) -> bool:
     return isinstance(node, VariableNode) and node.is_frozen
 
 
-def _is_of_another_batch(ours: Node, theirs: StoredNode) -> bool:
-    return (
-        isinstance(ours, VariableNode)
-        and ours.is_per_batch
-        and ours.shape != theirs.shape
-        and (ours.shape or ())[1:] == (theirs.shape or ())[1:]
-    )
+def _is_of_another_batch(ours: VariableNode, theirs: StoredNode) -> bool:
+    here, there = ours.shape or (), theirs.shape or ()
+    return here != there and here[1:] == there[1:]
 
 
 def _are_codes(node: Node, dtype: DType) -> bool:

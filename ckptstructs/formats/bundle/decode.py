@@ -85,20 +85,26 @@ def _nodes(
     file: WeightsFile, objects: list[protos.Message], noted: dict[int, Node]
 ) -> list[Node]:
     nested = _nested_state(file.tensors)
-    nodes = [
-        (_stored_node(file, proto, nested) if proto.attributes else None)
-        or (OptimizerNode() if proto.slots else noted.get(number) or Node())
-        for number, proto in enumerate(objects)
-    ]
+    nodes: list[Node] = []
+    # A slice is a list. A repeated field's own iterator ends in a costly exception.
+    for number, proto in enumerate(objects):
+        node = (
+            _stored_node(file, listed[:], nested)
+            if (listed := proto.attributes)
+            else None
+        )
+        if not node and proto.slots:
+            nodes.append(OptimizerNode())
+        else:
+            nodes.append(node or noted.get(number) or Node())
     by_id = dict(enumerate(nodes))  # A list would take negative numbers.
-    for node, proto in zip(nodes, objects, strict=True):
-        # A slice is a list. A repeated field's own iterator ends in a costly exception.
-        for edge in proto.children[:]:
+    for parent, proto in zip(nodes, objects, strict=True):
+        for edge in edges[:] if (edges := proto.children) else ():
             name = edge.local_name
             name = keys.key_of_edge(name) if "." in name else name
-            node.children[name] = by_id[edge.node_id]
-        if isinstance(node, OptimizerNode):
-            node.slots = {
+            parent.children[name] = by_id[edge.node_id]
+        if type(parent) is OptimizerNode:
+            parent.slots = {
                 (slot.name, by_id[slot.variable_id]): by_id[slot.slot_id]
                 for slot in proto.slots
             }
@@ -109,25 +115,27 @@ def _nested_state(listed: Collection[str]) -> dict[str, dict[str, str]]:
     """Under each key that is only the stem of several, those keys by their suffixes."""
     found: dict[str, dict[str, str]] = {}
     for key in listed:
-        if not key.endswith(keys.VALUE_END) or key.count(keys.VALUE_END) > 1:
-            stem, end, suffix = key.partition(keys.VALUE_END)
-            if suffix:
-                found.setdefault(stem + end, {})[suffix] = key
+        stem, end, suffix = key.partition(keys.VALUE_END)
+        if suffix:
+            found.setdefault(stem + end, {})[suffix] = key
     return found
 
 
 def _stored_node(
-    file: WeightsFile, proto: protos.Message, nested: dict[str, dict[str, str]]
+    file: WeightsFile,
+    attributes: list[protos.Message],
+    nested: dict[str, dict[str, str]],
 ) -> StoredNode | None:
     node, tensors = None, file.tensors
-    for attribute in proto.attributes[:]:
+    for attribute in attributes:
         name, key = attribute.name, attribute.checkpoint_key
         if name == "OBJECT_CONFIG_JSON":
             continue
         spec = tensors.get(key)
         if name == keys.VALUE and key.endswith(keys.VALUE_END):
             found = {"": key} if spec else {}
-            found.update(nested.get(key, ()))
+            if key in nested:
+                found |= nested[key]
         else:
             found = _keys_under(key, tensors)
         if not found:

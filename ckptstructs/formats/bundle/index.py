@@ -113,10 +113,10 @@ def entries(file: bytes) -> tuple[dict[str, Entry], dict[bytes, bytes]]:
     """Those of tensors, and those of slices, which stay encoded until they are needed."""
     tensors, of_slices = {}, {}
     for key, value in table.decode(file):
-        if slices.is_slice_key(key):
-            of_slices[key] = value
+        if key >= slices.AFTER_ALL_KEYS:
+            tensors[key.decode("utf-8", "surrogateescape")] = entry(value)
         elif key:
-            tensors[key.decode(errors="surrogateescape")] = entry(value)
+            of_slices[key] = value
     return tensors, of_slices
 
 

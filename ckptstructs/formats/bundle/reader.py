@@ -242,7 +242,7 @@ class Reader(WeightsFile):
                     array.reshape(-1)[:] = values
             else:
                 plain.append(request)
-        plain.sort(key=lambda request: request[1][1:3])
+        plain.sort(key=lambda request: (request[1].shard, request[1].offset))
         threads.run_in_shares(self._read_plain, plain, [r[1].size for r in plain])
 
     def _check_sizes(self, requests: Sequence[_Request]) -> None:

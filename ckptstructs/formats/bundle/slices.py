@@ -12,10 +12,8 @@ from ckptstructs.graph.regions import Region
 
 # For each axis, a start and a length. A length of -1 is the whole axis.
 Extents = tuple[tuple[int, int], ...]
-
-
-def is_slice_key(key: bytes) -> bool:
-    return key.startswith(b"\0")
+# The key of a slice starts with a zero byte, and that of a tensor does not.
+AFTER_ALL_KEYS = b"\1"
 
 
 # Cached, since the thousands of tensors in a model have few layouts among them.

@@ -36,6 +36,11 @@ def _reads(spans: Sequence[Span]) -> Iterator[tuple[int, list[int], list[memoryv
     owners: list[int] = []
     buffers: list[memoryview] = []
     for owner, (offset, size, target) in enumerate(spans):
+        if target and offset == start + filled and filled + size <= _CHUNK_BYTES:
+            owners.append(owner)  # As below, but quicker for thousands of small ones.
+            buffers.append(target)
+            filled += size
+            continue
         for at in range(0, size, _CHUNK_BYTES):
             length = size if size <= _CHUNK_BYTES else min(size - at, _CHUNK_BYTES)
             if offset + at != start + filled or filled + length > _CHUNK_BYTES:

@@ -1,6 +1,7 @@
 """Keras variables on JAX. Arrays never change, so a load replaces them."""
 
 import functools
+import itertools
 import math
 import sys
 from collections.abc import Sequence
@@ -61,9 +62,12 @@ class _Jax(Backend):
         return Incoming(arrays, assign)
 
     def keep(self, variables: Sequence[Any]) -> Action:
-        others = [v for v in variables if not _is_on_cpus(v._value.sharding)]
-        elsewhere = set(map(id, others))
-        on_host = [(v, v._value) for v in variables if id(v) not in elsewhere]
+        on_host, others = [], []
+        for variable in variables:
+            if _is_alone_on_cpus() or _is_on_cpus(variable._value.sharding):
+                on_host.append((variable, variable._value))
+            else:
+                others.append(variable)
         arrays, places = self.read(others), [_place_of(v._value) for v in others]
 
         def restore() -> None:
@@ -142,7 +146,7 @@ def backend_for(variable: Any) -> Backend | None:
     value = variable._value
     if not (isinstance(value, jax.Array) and value.dtype == dtype_of(variable).numpy):
         return None
-    return _JAX if _is_all_here(value.sharding) else _GLOBAL
+    return _JAX if _is_alone_on_cpus() or value.is_fully_addressable else _GLOBAL
 
 
 def to_numpy(value: Any) -> tuple[str, Array]:
@@ -187,9 +191,10 @@ def _is_on_cpus(sharding: Any) -> bool:
     return all(device.platform == "cpu" for device in sharding.device_set)
 
 
-@functools.lru_cache
-def _is_all_here(sharding: Any) -> bool:
-    return bool(sharding.is_fully_addressable)
+@functools.cache
+def _is_alone_on_cpus() -> bool:
+    """Spares a question to each array. It cannot change once an array exists."""
+    return bool(jax.process_count() == 1 and jax.default_backend() == "cpu")
 
 
 @functools.lru_cache
@@ -232,21 +237,17 @@ def _put(arrays: Sequence[Array], places: Sequence[_Place]) -> list[Any]:
 
     JAX may keep the memory of `arrays`, so it must never be used again.
     """
-    groups: dict[_Place, list[int]] = {}
-    for index, place in enumerate(places):
-        groups.setdefault(place, []).append(index)
-    values: list[Any] = [None] * len(arrays)
-    for place, group in groups.items():
-        put = _put_at([arrays[index] for index in group], place)
+    values: list[Any] = []
+    for place, alike in itertools.groupby(places):
+        put = _put_at(arrays[len(values) : len(values) + len(list(alike))], place)
         if not _is_in_host_memory(place[0]):
             # Waiting bounds the memory in flight, and raises a failed transfer here.
             put = [value.block_until_ready() for value in put]
-        for index, value in zip(group, put, strict=True):
-            values[index] = value
+        values += put
     return values
 
 
-def _put_at(arrays: list[Array], place: _Place) -> Any:
+def _put_at(arrays: Sequence[Array], place: _Place) -> Any:
     sharding, is_committed = place
     if len(sharding.device_set) > 1:
         # `device_put` would compare the values with those of every other process.
@@ -254,11 +255,11 @@ def _put_at(arrays: list[Array], place: _Place) -> Any:
             jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
             for array in arrays
         ]
-    [device] = sharding.device_set
+    [device] = devices = list(sharding.device_set)
     if _put_directly and type(sharding) is jax.sharding.SingleDeviceSharding:
         return [
             _put_directly(
-                _abstract(a.shape, a.dtype), sharding, [a], [device], is_committed
+                _abstract(a.shape, a.dtype), sharding, [a], devices, is_committed
             )
             for a in arrays
         ]

@@ -42,7 +42,9 @@ def of(owner: Any, without: frozenset[str]) -> list[tuple[str, Any]]:
     """The attributes of a layer, metric, optimizer or seed generator, by edge name."""
     attributes = vars(owner)
     if registry.is_module(attributes):
-        attributes = registry.registered(owner) | attributes
+        registered = registry.registered(owner)
+        if not _BOOKKEEPING.issuperset(registered):
+            attributes = registered | attributes
     return _picker(type(owner), tuple(attributes), without)(attributes)
 
 

@@ -19,10 +19,14 @@ class DerivedState:
     ) -> None:
         self._live = live
         in_play = set(active)
+        # A model has many layers, but of few classes.
+        classes = set(map(type, live.objects_of(Kind.LAYER)))
+        deriving = set(filter(layers.derives_state, classes))
+        spaces = set(filter(feature_space.is_class_of_one, classes))
         self._deriving = [
             node
             for node in live.of_kind(Kind.LAYER)
-            if layers.derives_state(live.objects[node])
+            if type(live.objects[node]) in deriving
             and node in in_play
             and any(
                 type(c) is VariableNode and c in loaded for c in node.children.values()
@@ -38,7 +42,7 @@ class DerivedState:
         self._spaces = [
             live.objects[node]
             for node in live.of_kind(Kind.LAYER)
-            if feature_space.is_one(live.objects[node])
+            if type(live.objects[node]) in spaces
             and any(inner in loaded for inner in reach(node))
         ]
         self._changes = bool(self._deriving or owners)

@@ -5,8 +5,8 @@ from typing import Any
 from ckptstructs.frameworks.keras.layers import keras_classes
 
 
-def is_one(layer: Any) -> bool:
-    return "FeatureSpace" in keras_classes(type(layer))
+def is_class_of_one(cls: type) -> bool:
+    return "FeatureSpace" in keras_classes(cls)
 
 
 def build_preprocessors(space: Any) -> bool:

@@ -130,9 +130,9 @@ def trainable_when_thawed(layer: Any) -> list[Any]:
     return list(vars(layer).get("_trainable_weights", ()))
 
 
-def derives_state(layer: Any) -> bool:
-    """Whether `finalize_state` recomputes something from the layer's variables."""
-    finalize = getattr(type(layer), "finalize_state", None)
+def derives_state(cls: type) -> bool:
+    """Whether its `finalize_state` recomputes something from a layer's variables."""
+    finalize = getattr(cls, "finalize_state", None)
     return finalize is not None and finalize.__qualname__ != "Layer.finalize_state"
 
 

@@ -53,7 +53,8 @@ class _Torch(Backend):
         return Incoming(arrays, assign)
 
     def keep(self, variables: Sequence[Any]) -> Action:
-        copies = [v._value.detach().to("cpu", copy=True) for v in variables]
+        tensors = (variable._value.detach() for variable in variables)
+        copies = [t.clone() if t.is_cpu else t.cpu() for t in tensors]
 
         def restore() -> None:
             for variable, copy in zip(variables, copies, strict=True):
