@@ -14,7 +14,7 @@ import numpy as np
 import ckptstructs
 
 # Enough batches between saves to outlast a write in the background.
-EVERY, SAVES, WIDTH = 12, 7, 2048
+EVERY, SAVES, WIDTH = 20, 7, 2048
 
 
 class Clock(keras.callbacks.Callback):

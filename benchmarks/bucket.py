@@ -1,16 +1,20 @@
-"""A bucket, beside a plain parallel transfer: `python benchmarks/bucket.py ENDPOINT`.
+"""A bucket, beside a plain parallel transfer: `python benchmarks/bucket.py ENDPOINT [RATE]`.
 
 ENDPOINT is an S3 server of your own on loopback, such as `127.0.0.1:8333` after
 `weed server -s3 -ip 127.0.0.1`. A proxy here adds 30 ms to each request. The peer moves the
-same bytes in objects of 16 MiB, eight at a time, with no checksum and no commit.
+same bytes in objects of 16 MiB, eight at a time, with no checksum and no commit. A second
+argument, in Gbit/s, makes the proxy as slow as such a network.
 """
 
 import asyncio
 import concurrent.futures
 import multiprocessing
 import os
+import pathlib
 import socket
 import sys
+import tempfile
+import time
 
 import numpy as np
 import s3fs
@@ -22,11 +26,18 @@ DELAY = 0.030
 STARTS = (b"GET /", b"PUT /", b"POST /", b"HEAD /", b"DELETE /")
 
 
-def proxy(listener, endpoint):
+def proxy(listener, endpoint, gigabits="inf"):
+    free_at = 0.0
+
     async def pipe(source, target):
+        nonlocal free_at
         while data := await source.read(1 << 20):
             if data.startswith(STARTS):
                 await asyncio.sleep(DELAY)
+            now = time.monotonic()
+            free_at = max(free_at, now) + len(data) * 8e-9 / float(gigabits)
+            if free_at > now:
+                await asyncio.sleep(free_at - now)
             target.write(data)
             await target.drain()
         target.close()
@@ -54,29 +65,45 @@ def race():
     def upload(name):
         fs.pipe_file(f"benchmark/plain/{name}", tree[name].tobytes())
 
-    def download(name):
-        data = fs.cat_file(f"benchmark/plain/{name}", start=0, end=tree[name].nbytes)
-        tree[name] = np.frombuffer(data, "f4").reshape(2048, 2048)
+    def fetch(name):
+        return fs.cat_file(f"benchmark/plain/{name}", start=0, end=tree[name].nbytes)
 
-    for title, ours, plain in (
-        ("Save", ckptstructs.save_weights, upload),
-        ("Load", ckptstructs.load_weights, download),
-    ):
-        turns = {
-            "ours": lambda ours=ours: ours(tree, "s3://benchmark/ours/w"),
-            "plain": lambda plain=plain: list(pool.map(plain, tree)),
-        }
-        times = medians(turns, 3)
-        ratio = times["ours"] / times["plain"]
-        print(
-            f"{title} 512 MiB: {times['ours']:.2f} s, {ratio:.2f} times the plain transfer"
+    def download(name):
+        tree[name] = np.frombuffer(fetch(name), "f4").reshape(2048, 2048)
+
+    def download_through_files():
+        """What a load must do at least, if it may change nothing until all has come."""
+
+        def read(name):
+            tree[name] = np.fromfile(folder / name, "f4").reshape(2048, 2048)
+
+        with tempfile.TemporaryDirectory() as made:
+            folder = pathlib.Path(made)
+            list(pool.map(lambda n: (folder / n).write_bytes(fetch(n)), tree))
+            list(pool.map(read, tree))
+
+    saves = {
+        "ours": lambda: ckptstructs.save_weights(tree, "s3://benchmark/ours/w"),
+        "a plain upload": lambda: list(pool.map(upload, tree)),
+    }
+    loads = {
+        "ours": lambda: ckptstructs.load_weights(tree, "s3://benchmark/ours/w"),
+        "a plain download": lambda: list(pool.map(download, tree)),
+        "one through temporary files": download_through_files,
+    }
+    for title, turns, rounds in (("Save", saves, 3), ("Load", loads, 5)):
+        times = medians(turns, rounds)
+        ours = times.pop("ours")
+        ratios = (
+            f"{ours / t:.2f} times {name} ({t:.2f} s)" for name, t in times.items()
         )
+        print(f"{title} 512 MiB: {ours:.2f} s, {', '.join(ratios)}")
 
 
 if __name__ == "__main__":
     with socket.create_server(("127.0.0.1", 0)) as listener:
         multiprocessing.Process(
-            target=proxy, args=(listener, sys.argv[1]), daemon=True
+            target=proxy, args=(listener, *sys.argv[1:]), daemon=True
         ).start()
         os.environ.update(
             AWS_ENDPOINT_URL=f"http://127.0.0.1:{listener.getsockname()[1]}",

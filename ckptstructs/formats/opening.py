@@ -34,6 +34,9 @@ _BY_NAME = {
 def open_file(path: PathLike) -> WeightsFile:
     """The caller closes it."""
     given = places.resolve(path)
+    if given.name and places.store_of(given).is_remote:
+        with contextlib.suppress(FileNotFoundError):  # Spares the usual case a request.
+            return Reader(given)
     if prefix := location.prefix_at(given):
         return Reader(prefix)
     file = _other_file(given)

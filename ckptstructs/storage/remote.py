@@ -29,7 +29,9 @@ from ckptstructs.storage.store import (
 ABANDONED_AFTER_SECONDS = 24 * 3600
 # Each stream holds a few blocks of this size in memory.
 BLOCK_BYTES = 16 << 20
-_MOST_BLOCKS = 9000  # S3 takes 10,000 for one object.
+# Streams wait for each other after every batch, and less long if the parts are small.
+PART_BYTES = 8 << 20
+_MOST_PARTS = 9000  # S3 takes 10,000 for one object.
 _GONE = (404, 410)
 _TIMES = ("LastModified", "mtime", "last_modified", "created")
 
@@ -249,7 +251,7 @@ class _Draft:
         self, store: RemoteStore, folder: Any, meter: Meter, size: int
     ) -> None:
         self._store, self._folder, self._meter = store, folder, meter
-        self._block = max(BLOCK_BYTES, size // _MOST_BLOCKS)
+        self._block = max(PART_BYTES, size // _MOST_PARTS)
         self._files: list[_WritableFile] = []
         self._unwanted: list[str] = []
 

@@ -28,7 +28,8 @@ from tests.training import scripts
 
 @pytest.fixture(params=["local", "memory", "s3"])
 def folder(request, tmp_path, monkeypatch):
-    monkeypatch.setattr(remote, "BLOCK_BYTES", 5 << 20)  # The least that S3 takes.
+    for name in ("BLOCK_BYTES", "PART_BYTES"):
+        monkeypatch.setattr(remote, name, 5 << 20)  # The least that S3 takes.
     if request.param == "s3":
         return request.getfixturevalue("s3").folder
     return (

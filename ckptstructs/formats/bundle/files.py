@@ -60,7 +60,8 @@ class Version:
             self._opened = contextlib.ExitStack()
             with self._opened, contextlib.suppress(ReplacedError):
                 self._open()
-                if self._index_file.is_current():
+                # A remote store has opened no data yet, and each request is slow.
+                if store.is_remote or self._index_file.is_current():
                     self._opened = self._opened.pop_all()
                     return
 
