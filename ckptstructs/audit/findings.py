@@ -58,15 +58,11 @@ def lost(attribute: str, chain: list[Part], faults: list[str]) -> Finding:
     if UNLISTED in faults:
         culprit, cause = top, "A tf.Module does not look inside Keras 3's layers"
     elif trackable:
-        culprit, cause = (
-            trackable,
-            f"Keras does not see this {type(trackable.value).__name__}",
-        )
+        culprit = trackable
+        cause = f"Keras does not see this {type(trackable.value).__name__}"
     elif config := next((node for node in chain if is_config(node.value)), None):
-        culprit, cause = (
-            end,
-            f"Keras does not look for variables in a {type(config.value).__name__}",
-        )
+        culprit = end
+        cause = f"Keras does not look for variables in a {type(config.value).__name__}"
         remedy = "Make it with the model's add_weight(...), and pass that in."
     elif end.kind is Kind.TORCH_MODULE:
         culprit, cause = end, "Keras does not see a torch module in a list or dict"
@@ -123,7 +119,9 @@ def _use_containers(attribute: str, chain: list[Part]) -> str:
         return f"Hold it in a container: {source} = ckptstructs.List([...])."
     container = "Mapping" if top.kind in (Kind.DICT, Kind.RECORD) else "List"
     is_nested = any(node.kind in STRUCTURES for node in chain[1:])
-    inside = ", and each list or dict inside it a List or Mapping too" * is_nested
+    inside = (
+        ", and each list or dict inside it a List or Mapping too" if is_nested else ""
+    )
     return f"Make {source} a ckptstructs.{container}{inside}."
 
 

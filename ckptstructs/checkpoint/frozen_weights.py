@@ -74,10 +74,8 @@ def _own_part(node: VariableNode, variable: Any, transfer: Transfer, talk: Talk)
 
     A CRC is linear. So that of a whole follows from those of its parts, each among zeros.
     """
-    backend, spec = (
-        cast(Spread, transfer.spread(variable)),
-        Spec(node.dtype, cast(Shape, node.shape)),
-    )
+    backend = cast(Spread, transfer.spread(variable))
+    spec = Spec(node.dtype, cast(Shape, node.shape))
     share = backend.share(variable)
     held = [region for region, holders in share.items() if holders[0] == talk.rank]
     if not held:

@@ -51,9 +51,8 @@ def _in_order(live: Walk) -> list[Node]:
     reached = reach(live.root, blocked)
     known = set(reached)
     for node in reached[1:]:
-        below.setdefault(node.parent if node.parent in known else live.root, []).append(
-            node
-        )
+        above = node.parent if node.parent in known else live.root
+        below.setdefault(above, []).append(node)
     found, pending = [], reached[:1]
     while pending:
         found.append(pending.pop())

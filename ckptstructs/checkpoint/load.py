@@ -27,6 +27,7 @@ from ckptstructs.frameworks.walk import Walk
 from ckptstructs.graph import dtypes, lookup, traversal
 from ckptstructs.graph.dtypes import Array
 from ckptstructs.graph.lookup import Selector
+from ckptstructs.graph.nodes import Node
 from ckptstructs.matching.explain import cautions, mismatch_error
 from ckptstructs.matching.foreign import MATCHES
 from ckptstructs.matching.match import Rename
@@ -83,10 +84,8 @@ def load_weights(
         CheckpointError: The file's format is unknown, or an argument names nothing.
         FileNotFoundError: There is no checkpoint at `path`.
     """
-    team, skip = (
-        workers.together(root, collective=collective),
-        lookup.as_selectors(skip),
-    )
+    team = workers.together(root, collective=collective)
+    skip = lookup.as_selectors(skip)
 
     def load() -> LoadReport:
         with workers.talk_of(team) as talk, _opened(path) as file:
@@ -248,12 +247,10 @@ def _lists_saved_in_parts(live: Walk, plan: Plan) -> list[int]:
     found, match = [], plan.match
     for node, state in live.states.items():
         if isinstance(state, Refilled) and node not in match.partners:
-            above = match.partners.get(node.parent, []) if node.parent else []
-            theirs = (
-                [n.children.get(node.name) for n in above]
-                if above
-                else [match.saved] * (node is live.root)
-            )
+            theirs: list[Node | None] = [match.saved] if node is live.root else []
+            if node.parent:
+                above = match.partners.get(node.parent, [])
+                theirs = [other.children.get(node.name) for other in above]
             if any(n and "0" in n.children for n in theirs):
                 found.append(id(state.structure))
     return found

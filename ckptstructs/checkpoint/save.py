@@ -186,11 +186,9 @@ def _type_of(node: Node, array: Array) -> DType:
 
 def _read_slice(wanted: _Slice, live: Walk, transfer: Transfer) -> Tensor:
     key, node, held = wanted
-    variable, box, shape = (
-        live.objects[node],
-        regions.around(held),
-        cast(Shape, node.shape),
-    )
+    variable = live.objects[node]
+    box = regions.around(held)
+    shape = cast(Shape, node.shape)
     array = cast(Spread, transfer.spread(variable)).joined(variable, held, box)
     return Tensor(
         key, node.dtype, array, None if array.shape == shape else (box, shape)

@@ -11,6 +11,6 @@ def run(options: argparse.Namespace) -> int:
     if options.json:
         output.print_json({**copied._asdict(), "averaged": averaged})
     else:
-        rest = ", and the rest from the last file" * (copied.tensors > averaged)
+        rest = ", and the rest from the last file" if copied.tensors > averaged else ""
         convert.show(copied, f": {averaged:,} averaged{rest}")
     return 0

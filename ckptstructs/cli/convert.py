@@ -21,8 +21,8 @@ def run(options: argparse.Namespace) -> int:
 
 def show(copied: Copied, detail: str = "") -> None:
     rows = [(Text("left out", "yellow"), *entry) for entry in copied.left_out.items()]
-    output.show(
-        *[output.table([""] * 3, rows, left=3)] * bool(rows),
+    output.show_rows(
+        rows,
         f"Wrote {output.counted(copied.tensors, 'tensor')} to "
         f"{paths.printable(copied.destination)}{detail}",
     )

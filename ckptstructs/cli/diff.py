@@ -25,7 +25,7 @@ def run(options: argparse.Namespace) -> int:
     same = 0
     with opened(options.a) as file_a, opened(options.b) as file_b:
         for file in (file_a, file_b):
-            file.check([])  # A `.keras` file has one checksum for all.
+            file.check_whole()
         old, new = (
             {t.identity: t for t in catalog.tensors_in(f)} for f in (file_a, file_b)
         )
@@ -72,11 +72,10 @@ def run(options: argparse.Namespace) -> int:
         for entry in entries
     ]
     counts = [f"{len(entries):,} {kind}" for kind, entries in found.items() if entries]
-    counts += [
-        f"{same:,} the same",
-        *[f"{opaque:,} opaque and not compared"] * bool(opaque),
-    ]
-    output.show(*[output.table([""] * 3, rows, left=3)] * bool(rows), ", ".join(counts))
+    counts.append(f"{same:,} the same")
+    if opaque:
+        counts.append(f"{opaque:,} opaque and not compared")
+    output.show_rows(rows, ", ".join(counts))
     return int(differing > 0)
 
 
@@ -105,7 +104,7 @@ def _detail(kind: str, entry: dict[str, Any]) -> str:
         return f"{entry['dtype']} {tuple(entry['shape'])}"
     if "frozen" in entry:
         return "left out as frozen, with another checksum"
-    parts = [" to ".join(entry["dtypes"])] * (len(set(entry["dtypes"])) > 1)
+    parts = [" to ".join(entry["dtypes"])] if len(set(entry["dtypes"])) > 1 else []
     if entry["differing"]:
         parts.append(
             f"{entry['differing']:,} of {output.counted(entry['values'], 'value')}"

@@ -76,7 +76,7 @@ def run(options: argparse.Namespace) -> int:
         "dtype",
         "values",
         "size",
-        *(_STATISTICS * options.stats),
+        *(_STATISTICS if options.stats else ()),
     ]
     rows = _rows(root, "", options.depth or math.inf, statistics)
     output.show(

@@ -57,6 +57,13 @@ def table(
     return made
 
 
+def show_rows(rows: Sequence[Sequence[Text | str]], *summary: str) -> None:
+    """Shows rows of a verdict, a path and a detail, if there are any, and a summary."""
+    if rows:
+        show(table([""] * 3, rows, left=3))
+    show(*summary)
+
+
 def print_json(value: Any) -> None:
     print(json.dumps(_finite(value), indent=2, allow_nan=False))
 

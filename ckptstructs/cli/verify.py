@@ -68,23 +68,24 @@ def _show(found: dict[str, Any], options: argparse.Namespace) -> None:
         )
         for e in not_finite
     ]
-    counts = [f"{len(damaged):,} damaged"] + [
-        f"{len(not_finite):,} not finite"
-    ] * options.finite
     fine = "all intact" if found.get("checksums") else "all readable"
-    outcome = fine + " and finite" * options.finite if is_fine else ", ".join(counts)
-    summary = [f"{output.counted(found['tensors'], 'tensor')}: {outcome}"] * bool(
-        found["tensors"]
-    )
+    counts = f"{len(damaged):,} damaged"
+    if options.finite:
+        fine += " and finite"
+        counts += f", {len(not_finite):,} not finite"
+    summary = []
+    if found["tensors"]:
+        tensors = output.counted(found["tensors"], "tensor")
+        summary.append(f"{tensors}: {fine if is_fine else counts}")
     if found.get("checksums") is False:
         summary.append(
             f"{found['format']} has no checksums, so a changed value would go unnoticed."
         )
-    output.show(*[output.table([""] * 3, rows, left=3)] * bool(rows), *summary)
+    output.show_rows(rows, *summary)
 
 
 def _check(file: WeightsFile, found: dict[str, Any], *, finite: bool) -> None:
-    file.check([])  # A `.keras` file has one checksum for all.
+    file.check_whole()
     names = {key: paths.of_key(key) for key in sorted(file.tensors)}
     try:
         names |= {tensor.key: tensor.path for tensor in catalog.tensors_in(file)}

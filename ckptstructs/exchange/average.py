@@ -92,7 +92,7 @@ def _mean(reads: Sequence[partial[Array]]) -> Array:
 
 class _Source:
     def __init__(self, file: WeightsFile) -> None:
-        file.check([])  # A `.keras` file has one checksum for all.
+        file.check_whole()
         self.file, root = file, file.graph().root
         self.nodes = {name: node for node, name in catalog.identities(root).items()}
         self.tensors = {tensor.identity: tensor for tensor in catalog.tensors_in(file)}

@@ -12,7 +12,7 @@ def convert(
 ) -> copying.Copied:
     with opened(source) as file:
         place = copying.place_to_write(destination, [file])
-        file.check([])  # A `.keras` file has one checksum for all.
+        file.check_whole()
         return copying.copy(
             file,
             place,

@@ -42,7 +42,7 @@ class Weights(Mapping[str, Array]):
     def __getitem__(self, path: str) -> Array:
         if path not in self._keys:
             close = difflib.get_close_matches(str(path), self._keys, n=3)
-            advice = f" Did you mean {' or '.join(map(repr, close))}?" * bool(close)
+            advice = f" Did you mean {' or '.join(map(repr, close))}?" if close else ""
             raise KeyError(f"{self._file.name} has no tensor {path!r}.{advice}")
         if not self._closer.alive:
             raise ValueError(f"{self._file.name} has been closed.")

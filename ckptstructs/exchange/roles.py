@@ -6,7 +6,7 @@ from ckptstructs.formats.bundle import old_files
 from ckptstructs.formats.weights_file import WeightsFile
 from ckptstructs.graph import keras_names
 from ckptstructs.graph.dtypes import Sort, Spec
-from ckptstructs.graph.nodes import DESCRIPTION, Node, OptimizerNode, StoredNode
+from ckptstructs.graph.nodes import DESCRIPTION, PACKED, Node, OptimizerNode, StoredNode
 from ckptstructs.graph.schemes import ASSETS
 from ckptstructs.graph.traversal import reach
 
@@ -20,9 +20,9 @@ class Role(enum.Enum):
 
 
 def roles_in(file: WeightsFile, root: Node) -> dict[str, Role]:
-    """Gives each tensor its role.
+    """Gives each tensor its role, by key.
 
-    By key. Arrays in plain state are the weights of a file that has no others.
+    Arrays in plain state are the weights of a file that has no others.
     """
     nodes = reach(root)
     counters = [node for node in nodes if old_files.is_metric(node)]
@@ -70,8 +70,8 @@ def _float_arrays(file: WeightsFile, node: StoredNode) -> list[str]:
     if description and not file.read_text(description).startswith(b"["):
         return []
     specs = {key: file.tensors[key] for key in node.keys.values()}
-    if "-packed" in node.keys:
-        return [node.keys["-packed"]] * any(map(_is_float, specs.values()))
+    if PACKED in node.keys:
+        return [node.keys[PACKED]] if any(map(_is_float, specs.values())) else []
     # A Python float is stored as one float64.
     return [
         key

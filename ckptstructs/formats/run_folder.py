@@ -192,7 +192,7 @@ class Folder:
         name = self.prefix(step).name
         moved = sorted(n for n in names if not n.startswith("."))
         for count in itertools.count(1):
-            folder = f"{SET_ASIDE}/{step}" + f"-{count}" * (count > 1)
+            folder = f"{SET_ASIDE}/{step}" + (f"-{count}" if count > 1 else "")
             there = places.store_of(self.path / folder / name).names()
             if not has_index(there) and set(there).isdisjoint(moved):
                 break

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from ckptstructs.errors import CorruptCheckpointError
 from ckptstructs.graph import lookup, regions
@@ -42,6 +42,20 @@ class FileGraph(NamedTuple):
             raise lookup.no_such_path("subtree", subtree, "the file", self.root)
         settle_paths(node)
         return self._replace(root=node)
+
+
+class Described(Protocol):
+    """As much of a file as its object graph can be read from."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def tensors(self) -> Mapping[str, Spec]: ...
+
+    def read_text(self, key: str, /) -> bytes: ...
+
+    def damaged(self, what: str) -> CorruptCheckpointError: ...
 
 
 class WeightsFile(abc.ABC):
@@ -84,6 +98,12 @@ class WeightsFile(abc.ABC):
     @abc.abstractmethod
     def read_into(self, keys: Sequence[str], arrays: Sequence[Array]) -> None:
         """Fills contiguous arrays, each of its tensor's own type and shape."""
+
+    def check_whole(self) -> None:  # noqa: B027
+        """Checks the one checksum that some formats have for all tensors.
+
+        `check` does so too, but a read does not, since it would read the whole file.
+        """
 
     def check_regions(
         self, wanted: Mapping[str, Sequence[Region] | None], into: Mapping[str, Array]

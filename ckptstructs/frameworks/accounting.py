@@ -21,7 +21,7 @@ from ckptstructs.frameworks.kinds import (
     generation_of,
     kind_of,
 )
-from ckptstructs.graph.nodes import Node, StackNode
+from ckptstructs.graph.nodes import Node
 
 if TYPE_CHECKING:
     from ckptstructs.frameworks.walk import Walk
@@ -59,9 +59,7 @@ def _add_the_rest(walk: Walk, node: Node) -> None:
         elif name not in node.children and generation_of(owner) == 3:
             _add_property(walk, node, name)
     if len(node.children) > known:
-        walk.note_as_new(node, *(added := list(node.children)[known:]))
-        if isinstance(node, StackNode):
-            node.attribute_names = [*node.attribute_names, *added]
+        walk.note_as_new(node, *list(node.children)[known:])
 
 
 def _add_variables(walk: Walk, node: Node, listed: list[Any]) -> None:

@@ -31,11 +31,8 @@ class HeldArray:
 
     @property
     def is_parameter(self) -> bool:
-        return (
-            isinstance(self.array, sys.modules["torch"].nn.Parameter)
-            if self.framework == "torch"
-            else False
-        )
+        is_of_torch = self.framework == "torch"
+        return is_of_torch and isinstance(self.array, sys.modules["torch"].nn.Parameter)
 
     @property
     def trainable(self) -> bool:

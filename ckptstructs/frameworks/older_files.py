@@ -49,9 +49,8 @@ def _excuse_all_but_variables(live: Walk, *, has_loose_slots: bool) -> None:
                 continue
             if isinstance(child, StateNode):
                 node.excuse(name, with_warning=True)
-            elif isinstance(
-                child, OptimizerNode
-            ):  # Loose slots have their own warning.
+            elif isinstance(child, OptimizerNode):
+                # Loose slots have their own warning.
                 node.excuse(name, with_warning=not has_loose_slots)
 
 

@@ -25,7 +25,6 @@ from ckptstructs.graph.nodes import (
     LayerNode,
     Node,
     OptimizerNode,
-    StackNode,
     StateNode,
     VariableNode,
     check_count,
@@ -80,9 +79,9 @@ class Walk:
         `lists_in_parts` has the ids of lists that a file holds member by member.
         """
         self.is_loading, self.lists_in_parts = loading, lists_in_parts
-        root, parts = (
-            (root.root, root.parts) if isinstance(root, Beside) else (root, {})
-        )
+        parts = {}
+        if isinstance(root, Beside):
+            root, parts = root.root, root.parts
         check_root(root)
         self.nodes: list[Node] = []
         self.objects: dict[Node, Any] = {}
@@ -112,8 +111,6 @@ class Walk:
         holder = self.attach(self.root, BESIDE, object())
         # A load that does not ask for any of it passes it over without a word.
         self.root.excuse(BESIDE, with_warning=self.is_loading)
-        if isinstance(self.root, StackNode):
-            self.root.attribute_names = [*self.root.attribute_names, BESIDE]
         for name, part in parts.items():
             node = self.attach(holder, name, as_root(part, self))
             holder.excuse(name, with_warning=name == USERS_STATE)
@@ -175,7 +172,7 @@ class Walk:
 
     def attach(self, parent: Node, name: str, value: Any, key: Any = None) -> Node:
         """Makes `value` a child. Values with the same `key` object share a node."""
-        child = parent.children[name] = self.reach(value, parent, name, key)
+        parent.add(name, child := self.reach(value, parent, name, key))
         return child
 
     def attach_all(self, parent: Node, parts: anatomy.Parts) -> None:

@@ -16,6 +16,8 @@ MAX_DEPTH = 200
 MAX_NODES = 1_000_000
 # The suffix of the JSON that describes nested Python state, among the keys of its arrays.
 DESCRIPTION = "-json"
+# That of the one tensor which its many small arrays share.
+PACKED = "-packed"
 
 
 class Node:
@@ -54,6 +56,9 @@ class Node:
         if not isinstance(self.parent, StackNode):
             return None
         return self.parent.edges.get(self)
+
+    def add(self, name: str, child: Node) -> None:
+        self.children[name] = child
 
     def excuse(self, *names: str, with_warning: bool = False) -> None:
         """Lets the state under these edges be on one side only."""
@@ -191,6 +196,12 @@ class StackNode(LayerNode):
     attribute_names: Collection[str] = ()
     wiring: Sequence[Call] = ()
     places: Mapping[LayerNode, Place] = {}
+
+    def add(self, name: str, child: Node) -> None:
+        """Whatever is added to its layers is an attribute."""
+        super().add(name, child)
+        if name not in self.attribute_names:
+            self.attribute_names = [*self.attribute_names, name]
 
     def stack_layers(self, layers: Mapping[str, LayerNode]) -> None:
         """Makes each layer a child by its own name, where that is known and free."""

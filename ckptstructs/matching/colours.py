@@ -65,9 +65,8 @@ class Side:
         Which calls give outputs then says little, unless they do so under a key.
         """
         calls: list[Call] = []
-        moved: dict[
-            int, tuple[int, int]
-        ] = {}  # The calls that stay have no output here.
+        # A new position and an output, which is -1 for a call that stays.
+        moved: dict[int, tuple[int, int]] = {}
         for index, call in enumerate(self.calls):
             fed = tuple(
                 (moved[source][0], output if moved[source][1] < 0 else moved[source][1])
@@ -115,7 +114,7 @@ class Side:
         layer = call.layer
         if layer in self.bound:
             return self.bound[layer]
-        detail = call.detail + call.settings * (call.settings in self.telling)
+        detail = call.detail + (call.settings if call.settings in self.telling else "")
         if layer not in self.open or layer is None:
             return detail
         inner = layer.wiring if isinstance(layer, StackNode) else ()

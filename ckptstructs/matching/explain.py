@@ -142,9 +142,8 @@ def _advice(
     misfits = [_layer_of(node, leaves) for node in plan.mismatched]
     parts = [n.path for n in (*ours, *misfits)] + [plan.file_path(n) for n in theirs]
     parts = list(dict.fromkeys(parts))
-    flags = ["allow_missing=True"] * bool(missing) + ["allow_unused=True"] * bool(
-        unused
-    )
+    allowances = {"allow_missing=True": missing, "allow_unused=True": unused}
+    flags = [flag for flag, nodes in allowances.items() if nodes]
     if parts:
         listed = ", ".join(map(quoted, parts[:_MOST_SUGGESTED]))
         more = ", ..." if parts[_MOST_SUGGESTED:] else ""

@@ -35,13 +35,14 @@ class Spool:
                 joined.append([offset, offset + size])
         edges = self._edges.get(file, [])
         for start, end in joined:
-            first, last = (
-                bisect.bisect_right(edges, start),
-                bisect.bisect_left(edges, end),
-            )
-            cuts = (
-                [start] * (first % 2 == 0) + edges[first:last] + [end] * (last % 2 == 0)
-            )
+            first = bisect.bisect_right(edges, start)
+            last = bisect.bisect_left(edges, end)
+            cuts = edges[first:last]
+            # At an even place among the edges, a position lies outside every run.
+            if first % 2 == 0:
+                cuts.insert(0, start)
+            if last % 2 == 0:
+                cuts.append(end)
             yield from ((a, b - a) for a, b in zip(cuts[::2], cuts[1::2], strict=True))
 
     def put(self, file: Hashable, size: int, offset: int, data: bytes) -> None:
@@ -65,11 +66,10 @@ class Spool:
             ) from error
         with self._lock:
             edges, end = self._edges.setdefault(file, []), offset + len(data)
-            first, last = (
-                bisect.bisect_left(edges, offset),
-                bisect.bisect_right(edges, end),
-            )
-            edges[first:last] = [offset] * (first % 2 == 0) + [end] * (last % 2 == 0)
+            first = bisect.bisect_left(edges, offset)
+            last = bisect.bisect_right(edges, end)
+            ends = ((first, offset), (last, end))
+            edges[first:last] = [at for place, at in ends if place % 2 == 0]
 
     def find(self, file: Hashable, offset: int, size: int) -> tuple[int, int] | None:
         """The descriptor and the position to read these bytes at, if they are here."""

@@ -28,7 +28,8 @@ def single_numbers(metrics: Mapping[str, Any], told: set[str]) -> dict[str, floa
             # NumPy 2 refuses an array of one element, and torch warns of a gradient.
             found[str(name)] = float(value.item() if hasattr(value, "item") else value)
         except (TypeError, ValueError, RuntimeError, OverflowError):
-            others += [str(name)] * (str(name) not in told)
+            if str(name) not in told:
+                others.append(str(name))
     if others:
         told.update(others)
         errors.warn(

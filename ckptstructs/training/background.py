@@ -17,6 +17,9 @@ from ckptstructs.formats.bundle.writer import Tensor
 from ckptstructs.graph.dtypes import Array
 from ckptstructs.storage import locks
 
+# About a tenth of a core that something else wants, so a write is slowed but not starved.
+_NICENESS = 10
+
 
 class Buffers:
     """Memory that is reused from save to save, since fresh pages cost more than a copy.
@@ -104,7 +107,7 @@ class _Job:
         if sys.platform == "linux":
             # Gives way to training. Elsewhere, this would slow the whole process.
             with contextlib.suppress(OSError):
-                os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), 19)
+                os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), _NICENESS)
         try:
             if self._outcome.setdefault("is", "run") == "run":
                 self._work.pop()()

@@ -107,7 +107,8 @@ class _Search:
                     return False
                 if self._damage or self._not_finite:
                     # The warning may be made an error, so it comes before the load.
-                    file.check(list(file.tensors) if self._checks_first else [])
+                    if self._checks_first:
+                        file.check(list(file.tensors))
                     instead = " instead" if must_be_finite or self._damage else ""
                     errors.warn(f"Restoring step {step}{instead}. {self._reasons()}")
                 self._use(file, record)

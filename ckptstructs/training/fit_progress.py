@@ -52,6 +52,9 @@ class FitProgress:
         self._weights_at_start: int | None = None
         self._saved: Moment = {}
         self._is_due = self._has_begun = False
+        self._metrics: dict[str, float] = {}
+        self._random_at_epoch_start: dict[str, Any] = {}
+        self._iterations = 0  # The optimizer's count at the start of the epoch.
         self._reset_for_epoch()
 
     def _reset_for_epoch(self) -> None:
@@ -222,10 +225,7 @@ class FitProgress:
             require_monitor(ranking.monitor, self._metrics)
 
     def after_all_callbacks(self) -> None:
-        """Saves the epoch if it is the last, and is not saved yet.
-
-        A later callback may have made this epoch the last.
-        """
+        """Saves the epoch if a later callback has made it the last."""
         if self._model.stop_training and not (self._is_cut or self._is_epoch_saved):
             self._save_epoch()
 

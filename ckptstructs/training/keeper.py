@@ -72,8 +72,9 @@ class Keeper:
                 if has_index(listing[other]) and not own.get("job"):
                     raise
                 continue
-            if record is None:  # It is not a manager's, but has the name of this step.
-                found.update([other] * (other == step))
+            if record is None:  # It is not a manager's.
+                if other == step:
+                    found.add(other)
             elif (
                 other >= step
                 and (replace or step > self._last_saved)
@@ -157,10 +158,8 @@ class Keeper:
         with self.folder.sole_writer():
             listing = self.folder.listing()
             self._state = None
-            self._last_saved, records = (
-                step,
-                noted_records(self.folder.state(), listing),
-            )
+            self._last_saved = step
+            records = noted_records(self.folder.state(), listing)
             self.folder.write_state(step, listing, records)
             with interrupts.held():
                 for later in reversed([s for s in listing if s > step]):

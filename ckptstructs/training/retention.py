@@ -1,6 +1,7 @@
 """Which steps are worth keeping."""
 
 import dataclasses
+import math
 from collections.abc import Iterator, Mapping
 
 from ckptstructs.errors import ArgumentError
@@ -43,10 +44,7 @@ class Retention:
         )
 
     def as_record(self) -> Record:
-        """These options, as a step records them.
-
-        So that a manager that lacks these options still honours them.
-        """
+        """These options as a step records them, so a later manager honours them too."""
         return {"ranking": self.ranking, "keep_every": self.keep_every}
 
     def kept(self, records: Mapping[int, Record]) -> set[int]:
@@ -72,13 +70,13 @@ class Retention:
         By this ranking and, among the steps that were saved under another, by that.
         """
         if self.ranking:
-            yield from self.ranking.best(records)
+            yield from _best_of(self.ranking, records)
         others: dict[Ranking, dict[int, Record]] = {}
         for step, record in records.items():
             for ranking in self._other_rankings(record):
                 others.setdefault(ranking, {})[step] = record
         for ranking, ranked in others.items():
-            yield from ranking.best(ranked)
+            yield from _best_of(ranking, ranked)
 
     def _other_rankings(self, record: Record) -> list[Ranking]:
         if "ranking" not in record and not self.ranking:
@@ -88,3 +86,16 @@ class Retention:
             ]
         own = ranking_of(record)
         return [own] if own and own[:2] != (self.ranking or ())[:2] else []
+
+
+def _best_of(ranking: Ranking, records: Mapping[int, Record]) -> set[int]:
+    """The best steps, and the best of those whose metric is finite.
+
+    An infinite metric may be a perfect score, but is more often a fault.
+    """
+    finite = {
+        step: record
+        for step, record in records.items()
+        if math.isfinite(record["metrics"].get(ranking.monitor, math.nan))
+    }
+    return {*ranking.best(records), *ranking.best(finite)}

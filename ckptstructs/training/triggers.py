@@ -52,10 +52,8 @@ class Triggers:
 
     def deliver(self) -> None:
         """Passes the signal on, also in a process that another told of it."""
-        self._signals.received, self._agreed = (
-            self._signals.received or self._agreed,
-            None,
-        )
+        self._signals.received = self._signals.received or self._agreed
+        self._agreed = None
         self._signals.deliver()
 
     def release(self) -> None:

@@ -307,3 +307,22 @@ def test_a_stacked_layer_whose_parts_are_not_built(path):
 
     with pytest.raises(MismatchError, match=r"not built yet: +lazy.*/parts/0"):
         load_weights(target, path, allow_unused=True)
+
+
+def test_a_weight_of_the_model_itself_that_no_attribute_holds(path):
+    class Scaled(keras.Sequential):
+        def __init__(self):
+            super().__init__([dense()])
+            self.add_weight(name="scale", shape=(3,))
+
+    source, target = Scaled(), Scaled()
+    for model in (source, target):
+        model(X)
+        for weight in model.weights:
+            weight.assign(random_like(weight))
+
+    load_weights(target, save_weights(source, path))
+
+    assert len(target.weights) == 3
+    for ours, theirs in zip(target.get_weights(), source.get_weights(), strict=True):
+        np.testing.assert_array_equal(ours, theirs)

@@ -4,20 +4,25 @@ Private imports fail by themselves. Attributes that are only written, or only sk
 would otherwise fail silently.
 """
 
+import ast
 import importlib
 import inspect
+import pathlib
+import re
 
 import pytest
 
 from ckptstructs import List, load_weights, save_weights
 from ckptstructs.frameworks import anatomy, generators
-from ckptstructs.frameworks.keras import callback_states, fit_loop
+from ckptstructs.frameworks.keras import callback_states, fit_loop, running_values
 from ckptstructs.frameworks.kinds import Kind, kind_of
 from tests.optional import HAS_TENSORFLOW, tf
 from tests.support import (
     BACKEND,
     KERAS_3,
+    KERAS_PACKAGE,
     ON_TENSORFLOW,
+    REPOSITORY,
     Net,
     X,
     assert_same,
@@ -26,12 +31,13 @@ from tests.support import (
     fit,
     keras,
     needs_jax,
+    needs_keras_2,
     needs_keras_3,
     needs_tensorflow,
     randomised,
 )
 
-pytestmark = pytest.mark.stack
+pytestmark = [pytest.mark.stack, pytest.mark.every_case]
 
 
 def fitted():
@@ -45,17 +51,41 @@ def variable_in_a_graph():
         return tf.Variable(1.0)
 
 
+def module_with_a_variable():
+    module = tf.Module()
+    module.variable = tf.Variable(1.0)
+    return module
+
+
 USED = {
     "layer": (
         lambda: built(dense()),
-        [*List.TRACKING_LISTS, "_trainable", "_flatten_layers"],
+        ["_trainable", "_flatten_layers", "_metrics"]
+        + (
+            [
+                *("_layers", "_trainable_variables", "_non_trainable_variables"),
+                *("_seed_generators", "_open_name_scope", "_obj_type"),
+            ]
+            if KERAS_3
+            else [
+                *("_self_tracked_trackables", "_trainable_weights", "_updates"),
+                *("_non_trainable_weights", "_flatten_modules", "_update_trackables"),
+                "_name",
+            ]
+        ),
     ),
     "model": (fitted, ["_initial_epoch" if KERAS_3 else "_training_state"]),
     "functional model": (
         lambda: keras.Model(x := keras.Input((3,)), dense()(x)),
         ["_nodes_by_depth", "_inbound_nodes"]
         + (
-            ["_inputs_struct", "_outputs_struct"]
+            [
+                "_inputs_struct",
+                "_outputs_struct",
+                "_operations",
+                "_operations_by_depth",
+                "_nodes",
+            ]
             if KERAS_3
             else ["_nested_inputs", "_nested_outputs"]
         ),
@@ -118,6 +148,10 @@ if BACKEND == "torch":
         lambda: importlib.import_module("torch.distributed.distributed_c10d"),
         ["_get_default_store"],
     )
+    USED["torch layer"] = (
+        lambda: built(dense()),
+        ["_torch_params", "_track_variables"],
+    )
     USED["DTensor"] = (
         lambda: importlib.import_module("torch.distributed.tensor").DTensor,
         ["_local_tensor"],
@@ -126,6 +160,18 @@ if HAS_TENSORFLOW:
     USED["context"] = (
         lambda: importlib.import_module("tensorflow.python.eager.context").context(),
         ["_collective_ops_server_def", "coordination_service", "set_config_key_value"],
+    )
+    USED["eager errors"] = (
+        lambda: importlib.import_module("tensorflow.python.eager.core"),
+        ["_NotOkStatusException", "_status_to_exception"],
+    )
+    USED["trackable"] = (
+        module_with_a_variable,
+        [
+            *("_track_trackable", "_delete_tracking", "_maybe_initialize_trackable"),
+            *("_trackable_children", "_lookup_dependency", "_deferred_dependencies"),
+            *("_self_unconditional_deferred_dependencies", "_self_setattr_tracking"),
+        ],
     )
     USED["table"] = (
         lambda: tf.lookup.experimental.MutableHashTable("int64", "int64", 0),
@@ -148,13 +194,16 @@ if HAS_TENSORFLOW:
 if not KERAS_3:
     USED["legacy optimizer"] = (
         keras.optimizers.legacy.Adam,
-        ["_create_slots", "_create_all_weights"],
+        ["_create_slots", "_create_all_weights", "_hyper"],
     )
+    USED["RNN"] = (lambda: keras.layers.SimpleRNN(3), ["_states"])
+    USED["input"] = (lambda: keras.layers.InputLayer((3,)), ["_batch_input_shape"])
 if KERAS_3:
     USED["saver"] = (
         lambda: importlib.import_module("keras.src.saving.saving_lib"),
         ["_walk_saveable", "_save_container_state"],
     )
+    USED["sequential"] = (lambda: built(keras.Sequential([dense()])), ["_functional"])
     USED["keras variable"] = (
         lambda: keras.Variable(1.0),
         [
@@ -176,14 +225,53 @@ def test_attributes(make, names):
     assert [name for name in names if not hasattr(owner, name)] == []
 
 
+def test_every_private_name_in_the_adapters_is_named_in_this_file():
+    used, own = set(), set()
+    for folder in ("frameworks", "containers"):
+        for file in (REPOSITORY / "ckptstructs" / folder).rglob("*.py"):
+            for node in ast.walk(ast.parse(file.read_text())):
+                match node:
+                    case ast.Attribute(ast.Name("self"), name, ast.Store()):
+                        own.add(name)
+                    case ast.FunctionDef(name) | ast.ClassDef(name) | ast.Name(name):
+                        own.add(name)
+                    case ast.JoinedStr(parts):  # Halves of names.
+                        own.update(getattr(part, "value", None) for part in parts)
+                    case ast.Attribute(attr=name) | ast.Constant(str(name)):
+                        used.add(name)
+    of_python = {"_replace", "_make", "_fields", "_getframe"}
+    ours_in_text = {"_ckptstructs_exempt", "_last_look", "_load_failure", "_module"}
+    ours_in_text |= {"_raw_variables", "_suffixes", "_non", "_self_"}
+    private = {name for name in used - own if re.fullmatch(r"_[a-zA-Z]\w*", name)}
+
+    tested = set(re.findall(r"\w+", pathlib.Path(__file__).read_text()))
+    assert private - of_python - ours_in_text <= tested
+    assert len(private) > 80
+
+
+@needs_keras_3
+def test_an_optimizer_counts_batches_and_not_updates():
+    net = built(Net(dense()))
+    net.compile(keras.optimizers.SGD(gradient_accumulation_steps=4), "mse")
+    net.fit(X, X, batch_size=1, verbose=0)
+
+    assert running_values.iterations(net) == len(X), "it is kept in `_iterations`"
+
+
+@needs_keras_2
+def test_what_keras_2_sets_on_a_layer_that_it_exports():
+    source = inspect.getsource(
+        importlib.import_module(f"{KERAS_PACKAGE}.src.saving.legacy.saved_model.load")
+    )
+
+    assert "._serialized_attributes =" in source
+
+
 @pytest.mark.skipif(not ON_TENSORFLOW, reason="TensorFlow backend")
 def test_a_container_has_all_the_tracking_state_of_a_trackable():
-    module = tf.Module()
-    module.variable = tf.Variable(1.0)
+    names = {n for n in vars(module_with_a_variable()) if n.startswith("_self_")}
 
-    assert {name for name in vars(module) if name.startswith("_self_")} <= vars(
-        List()
-    ).keys()
+    assert names <= vars(List()).keys()
 
 
 @needs_jax
@@ -238,7 +326,14 @@ def test_the_loop_of_fit_is_in_reach():
     assert not found["is_in"](inspect.currentframe())
     assert not KERAS_3 or hasattr(net, "_symbolic_build")
     listed = found["callback_list"]
-    assert hasattr(listed, "_async_train") == hasattr(listed, "_async_dispatch")
+    for name in ("_async_train", "_async_test"):
+        assert hasattr(listed, name) == hasattr(listed, "_async_dispatch")
+    data = found["_data"]
+    if not KERAS_3:
+        assert hasattr(data, "_adapter")
+    elif hasattr(data, "__next__"):  # Older versions keep no iterator to finish.
+        assert hasattr(data, "_enumerate_iterator")
+        assert hasattr(data, "_epoch_iterator")
 
 
 def test_keras_callbacks_keep_their_state_where_we_look():

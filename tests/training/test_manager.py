@@ -251,6 +251,14 @@ def test_a_metric_that_cannot_be_recorded_warns_once(tmp_path):
     assert counter.save(2, metrics=metrics).manager.history[2] == {"loss": 1}
 
 
+def test_an_infinite_metric_pushes_out_no_best_step(tmp_path):
+    counter = Counter(tmp_path, keep=1, monitor="loss", mode="min")
+    for step, loss in enumerate([3, 1, -math.inf, 2, 4]):
+        counter.save(step, metrics={"loss": loss})
+
+    assert (counter.manager.steps, counter.manager.best_step) == ([1, 2, 4], 2)
+
+
 class Diverging(Counter):
     """Its weight belongs to a layer, beside a variable that is infinite on purpose."""
 

@@ -2,7 +2,7 @@
 
 import base64
 from collections.abc import Collection, Mapping
-from typing import Any, cast
+from typing import Any
 
 from ckptstructs.formats.bundle import decode, keys
 from ckptstructs.formats.weights_file import FileGraph, WeightsFile
@@ -41,7 +41,7 @@ class Carried:
     def graph(self, layer_classes: Collection[str]) -> FileGraph:
         self.tensors = {key: self._file.tensors[n] for key, n in self._names.items()}
         self.tensors |= dict.fromkeys(self._texts, Spec(dtypes.STRING, ()))
-        graph = decode.file_graph(cast(WeightsFile, self), layer_classes)
+        graph = decode.file_graph(self, layer_classes)
         for node in reach(graph.root):
             if isinstance(node, StoredNode):
                 node.keys = {end: self._names[key] for end, key in node.keys.items()}

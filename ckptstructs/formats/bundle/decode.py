@@ -8,7 +8,7 @@ from ckptstructs.errors import CheckpointError
 from ckptstructs.formats.bundle import keys, object_graph, old_files, origin, protos
 from ckptstructs.formats.bundle.stack_edges import pop_stack
 from ckptstructs.formats.foreign import scopes
-from ckptstructs.formats.weights_file import FileGraph, WeightsFile
+from ckptstructs.formats.weights_file import Described, FileGraph
 from ckptstructs.graph import dtypes, labels, paths
 from ckptstructs.graph.dtypes import Spec
 from ckptstructs.graph.nodes import (
@@ -26,7 +26,7 @@ _Node = TypeVar("_Node", bound=Node)
 _Notes = dict[str, Any]  # As JSON gives them.
 
 
-def file_graph(file: WeightsFile, layer_classes: Collection[str]) -> FileGraph:
+def file_graph(file: Described, layer_classes: Collection[str]) -> FileGraph:
     if object_graph.is_name_based(file):
         return scopes.file_graph(file, layer_classes)
     objects = object_graph.read(file).nodes[:]
@@ -47,7 +47,7 @@ def file_graph(file: WeightsFile, layer_classes: Collection[str]) -> FileGraph:
     return graph
 
 
-def _read_notes(file: WeightsFile) -> _Notes | None:
+def _read_notes(file: Described) -> _Notes | None:
     if keys.NOTES_KEY not in file.tensors:
         return None
     text = file.read_text(keys.NOTES_KEY)
@@ -82,7 +82,7 @@ def _noted_nodes(notes: _Notes) -> dict[int, Node]:
 
 
 def _nodes(
-    file: WeightsFile, objects: list[protos.Message], noted: dict[int, Node]
+    file: Described, objects: list[protos.Message], noted: dict[int, Node]
 ) -> list[Node]:
     nested = _nested_state(file.tensors)
     nodes: list[Node] = []
@@ -122,7 +122,7 @@ def _nested_state(listed: Collection[str]) -> dict[str, dict[str, str]]:
 
 
 def _stored_node(
-    file: WeightsFile,
+    file: Described,
     attributes: list[protos.Message],
     nested: dict[str, dict[str, str]],
 ) -> StoredNode | None:

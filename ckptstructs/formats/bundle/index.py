@@ -58,10 +58,8 @@ def rows(tensors: Iterable[Written]) -> Rows:
         if part is None:
             found.plain.append((key.encode(), entry.SerializeToString()))
             continue
-        extents, (number, whole) = (
-            slices.extents_of(part[0]),
-            specs.encode(dtype, part[1]),
-        )
+        extents = slices.extents_of(part[0])
+        (number, whole) = specs.encode(dtype, part[1])
         found.plain.append((slices.key_of(key, extents), entry.SerializeToString()))
         _, listed, count, _ = found.sliced.get(key, (b"", b"", 0, 0))
         found.sliced[key] = (

@@ -6,7 +6,7 @@ from ckptstructs.errors import CheckpointError
 from ckptstructs.formats.bundle import protos
 from ckptstructs.formats.bundle.keys import GRAPH_KEY
 from ckptstructs.formats.bundle.wire import Malformed, read_varint
-from ckptstructs.formats.weights_file import WeightsFile
+from ckptstructs.formats.weights_file import Described
 from ckptstructs.graph.nodes import MAX_NODES, check_count
 
 MAX_EDGES = 5 * MAX_NODES
@@ -16,13 +16,13 @@ _VARINT, _DELIMITED = 0, 2
 _FIXED_WIDTHS = {1: 8, 5: 4}
 
 
-def is_name_based(file: WeightsFile) -> bool:
+def is_name_based(file: Described) -> bool:
     return GRAPH_KEY not in file.tensors and not any(
         "/.ATTRIBUTES/" in key for key in file.tensors
     )
 
 
-def read(file: WeightsFile, message: protos.Message = protos.Graph) -> protos.Message:
+def read(file: Described, message: protos.Message = protos.Graph) -> protos.Message:
     if is_name_based(file):
         raise CheckpointError(
             f"{file.name} has no object graph: it is name-based, or not a TensorFlow "

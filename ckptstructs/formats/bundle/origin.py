@@ -44,9 +44,7 @@ def describe_layers(
     note: dict[str, Any], nodes: Sequence[Node], layer_classes: Collection[str]
 ) -> None:
     # With no model at hand, the made-up names of the user's classes looked chosen.
-    families = {labels.family_of(name) for name in layer_classes} - trees.families_of(
-        ()
-    )
+    families = set(map(labels.family_of, layer_classes)) - trees.families_of(())
     for number, facts in note["layers"].items():
         layer = nodes[int(number)]
         if not isinstance(layer, LayerNode):

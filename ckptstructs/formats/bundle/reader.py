@@ -120,9 +120,8 @@ class Reader(WeightsFile):
     def in_turn(self, keys: Sequence[str]) -> Iterator[str]:
         for batch in threads.batches([self.tensors[key].size for key in keys]):
             self._store.forget()
-            with contextlib.suppress(
-                CorruptCheckpointError
-            ):  # The read will say which.
+            # The read will say which tensor is damaged.
+            with contextlib.suppress(CorruptCheckpointError):
                 self._download(self._stored(keys[batch]))
             yield from keys[batch]
 

@@ -70,7 +70,7 @@ class Keras2Layout:
     def graph(self, layer_classes: Collection[str]) -> FileGraph:
         self._families, self._by_name = trees.families_of(layer_classes), {}
         names = self._contents.texts(self._top, "layer_names") or []
-        above = f"{self._top}/" * bool(self._top)
+        above = f"{self._top}/" if self._top else ""
         groups = {name: self._weights(above + name) for name in names}
         root = StackNode()
         if above + _OWN in self._contents.groups:

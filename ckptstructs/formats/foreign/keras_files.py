@@ -111,6 +111,10 @@ class Archive(_KerasFile):
         return inner
 
     def check(self, keys: Sequence[str]) -> None:
+        self.check_whole()
+        super().check(keys)
+
+    def check_whole(self) -> None:
         if self._unchecked:
             (stream, expected), checksum = self._unchecked, 0
             piece = memoryview(bytearray(_PIECE_BYTES))
@@ -120,4 +124,3 @@ class Archive(_KerasFile):
             if checksum != expected:
                 raise self.damaged(f"its {_WEIGHTS} does not match its checksum")
             self._unchecked = None
-        super().check(keys)

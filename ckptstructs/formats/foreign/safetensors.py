@@ -58,9 +58,8 @@ class SafetensorsFile(ForeignFile):
         if noted := (header.pop(_METADATA, None) or {}).get(_OURS):
             with self.parsing("its metadata"):
                 self._carried = Carried(self, json.loads(noted))
-        for key, facts in (
-            (k, header[k]) for k in sorted(header, key=in_natural_order)
-        ):
+        for key in sorted(header, key=in_natural_order):
+            facts = header[key]
             if facts["dtype"] not in _TYPES:
                 raise CheckpointError(
                     f"{self.name} has {paths.printable(key)} in the type "

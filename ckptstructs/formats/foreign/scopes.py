@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 
 from ckptstructs.formats.foreign import trees
-from ckptstructs.formats.weights_file import FileGraph, WeightsFile
+from ckptstructs.formats.weights_file import Described, FileGraph
 from ckptstructs.graph import keras_names
 from ckptstructs.graph.nodes import LayerNode, Node, StoredNode
 from ckptstructs.graph.schemes import Scheme
@@ -13,7 +13,7 @@ from ckptstructs.graph.traversal import reach, settle_paths
 _COUNTER = re.compile(r"(global_step|beta[12]_power)(_\d+)?")
 
 
-def file_graph(file: WeightsFile, layer_classes: Collection[str]) -> FileGraph:
+def file_graph(file: Described, layer_classes: Collection[str]) -> FileGraph:
     root = LayerNode()
     families = {*trees.families_of(layer_classes), *keras_names.TF1_FAMILIES}
     for key in sorted(file.tensors):

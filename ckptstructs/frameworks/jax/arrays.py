@@ -153,10 +153,8 @@ def to_numpy(value: Any) -> tuple[str, Array]:
     """What sort of array it is, and its values. A random key is of its generator's sort."""
     sort = "jax"
     if _is_key(value):
-        sort, value = (
-            f"jax key {jax.random.key_impl(value)}",
-            jax.random.key_data(value),
-        )
+        sort = f"jax key {jax.random.key_impl(value)}"
+        value = jax.random.key_data(value)
     if not value.is_fully_addressable:
         return sort, _GLOBAL.read([HeldArray(value)])[0]
     return sort, np.asarray(

@@ -148,10 +148,8 @@ class _OfKeras3(Loop):
             active.backend() == "torch" and (data.num_batches or 0) % self.stride
         )
         # A `PyDataset`'s workers carry their last few batches over to the next epoch.
-        adapter, workers = (
-            data.data_adapter,
-            getattr(data.data_adapter, "enqueuer", None),
-        )
+        adapter = data.data_adapter
+        workers = getattr(data.data_adapter, "enqueuer", None)
         for left in reversed(range(count)):
             is_whole = self.reads_on or is_ragged or (workers and not left)
             if workers:

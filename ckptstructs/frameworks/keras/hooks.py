@@ -54,6 +54,15 @@ def objection_to_assets(owner: Any, names: Iterable[str]) -> str | None:
     return None
 
 
+def load_assets(owner: Any, files: Iterable[tuple[str, bytes]]) -> None:
+    """Hands a layer a folder with these contents, under these paths."""
+    with tempfile.TemporaryDirectory() as folder:
+        for name, content in files:
+            Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+            Path(folder, name).write_bytes(content)
+        owner.load_assets(folder)
+
+
 def _is_stock(method: Any) -> bool:
     return method is None or method.__module__.startswith(KERAS_PACKAGES)
 
@@ -193,8 +202,4 @@ class Assets(_Hooked):
     def _restore(self, state: dict[str, bytes]) -> None:
         if state == self._present():
             return  # Nothing that was traced with them goes stale.
-        with tempfile.TemporaryDirectory() as folder:
-            for name, content in state.items():
-                Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
-                Path(folder, name).write_bytes(content)
-            self.owner.load_assets(folder)
+        load_assets(self.owner, state.items())

@@ -12,7 +12,9 @@ def of_layer(layer: Any) -> Label:
     cls = type(layer).__name__
     if cls.endswith("OpLambda"):  # Keras 2 names these after their op.
         return Label(layer.name)
-    return of_name(layer.name, (family_of(cls), *["input"] * (cls == "InputLayer")))
+    if cls == "InputLayer":
+        return of_name(layer.name, (family_of(cls), "input"))
+    return of_name(layer.name, (family_of(cls),))
 
 
 def places(model: Any, by_id: dict[int, Label]) -> dict[int, Place]:

@@ -51,8 +51,6 @@ def add_hooks(walk: Walk, node: Node, owner: Any) -> None:
         name = accounting.free_name(node.children, name)
         walk.attach(node, name, state)
         node.excuse(name, with_warning=state.adds_something())
-        if isinstance(node, StackNode):
-            node.attribute_names = [*node.attribute_names, name]
 
 
 def tie_up_layers(walk: Walk) -> None:

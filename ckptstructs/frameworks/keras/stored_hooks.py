@@ -1,8 +1,6 @@
 """Hands a layer that loads itself what Keras's own file has for it."""
 
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from ckptstructs.frameworks.backend import Action, Arrays, State
@@ -44,11 +42,8 @@ class StoredByHooks(State):
         store = {name: arrays[_VARIABLES + name] for name in _under(_VARIABLES, arrays)}
         self.owner.load_own_variables(store)
         if names := _under(_ASSETS, arrays):
-            with tempfile.TemporaryDirectory() as folder:
-                for name in names:
-                    Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
-                    Path(folder, name).write_bytes(arrays[_ASSETS + name].tobytes())
-                self.owner.load_assets(folder)
+            files = ((name, arrays[_ASSETS + name].tobytes()) for name in names)
+            hooks.load_assets(self.owner, files)
 
 
 def _under(prefix: str, arrays: Arrays) -> list[str]:

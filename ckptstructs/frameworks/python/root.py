@@ -20,7 +20,7 @@ from ckptstructs.frameworks.held import HeldArray, Place
 from ckptstructs.frameworks.kinds import STRUCTURES, Kind, is_config, kind_of
 from ckptstructs.frameworks.python import arrays, holders, snapshot, states
 from ckptstructs.frameworks.python.holders import Holder
-from ckptstructs.graph.nodes import MAX_DEPTH, Node, StackNode
+from ckptstructs.graph.nodes import MAX_DEPTH, Node
 
 if TYPE_CHECKING:
     from ckptstructs.frameworks.walk import Walk
@@ -81,8 +81,6 @@ def _add_own_state(walk: Walk, node: Node) -> None:
         if state and _OWN_STATE not in node.children:
             walk.attach(node, _OWN_STATE, state)
             node.excuse(_OWN_STATE, with_warning=True)
-            if isinstance(node, StackNode):
-                node.attribute_names = [*node.attribute_names, _OWN_STATE]
 
 
 def _add(

@@ -20,10 +20,9 @@ from ckptstructs.frameworks.backend import Arrays
 from ckptstructs.frameworks.python import arrays
 from ckptstructs.graph import dtypes, paths
 from ckptstructs.graph.dtypes import Array
-from ckptstructs.graph.nodes import DESCRIPTION, MAX_DEPTH
+from ckptstructs.graph.nodes import DESCRIPTION, MAX_DEPTH, PACKED
 
 # A replay buffer has millions of small arrays. All but the first few share one tensor.
-_PACKED = "-packed"
 _MOST_NAMED = 1000
 _SMALL_BYTES = 64 << 10
 _AS_THEY_ARE = (type(None), bool, int, str)
@@ -43,7 +42,7 @@ def encode(state: Any) -> dict[str, Array]:
     text = json.dumps(encoder.encode(state, ()), separators=(",", ":"))
     found = {DESCRIPTION: np.array(text.encode(), object), **encoder.named}
     if encoder.packed:
-        found[_PACKED] = np.frombuffer(encoder.packed, "u1")
+        found[PACKED] = np.frombuffer(encoder.packed, "u1")
     return found
 
 
@@ -260,7 +259,7 @@ class _Decoder:
         if "key" in node:
             return self._arrays[node["key"]]
         if self._packed is None:
-            self._packed = self._arrays[_PACKED]
+            self._packed = self._arrays[PACKED]
         part: Array = self._packed[slice(*node["span"])]
         return part.copy()
 

@@ -23,15 +23,13 @@ _SMALL_BYTES = 16 << 10
 def as_array(value: Any) -> Array:
     """A view of a tensor or of what a session gives, where `.numpy()` would copy."""
     if type(value) is ops.EagerTensor:
-        is_quick = ops.HAS_SHORTCUTS
-        if (
-            value._datatype_enum() == _VARIANT
-            if is_quick
-            else value.dtype == tf.variant
-        ):
+        if ops.HAS_SHORTCUTS and value._datatype_enum() != _VARIANT:
+            value = value._numpy()
+        elif value.dtype == tf.variant:
             encoded = tf.io.serialize_tensor(value).numpy()
             return serialized.decode(encoded, dtypes.VARIANT)
-        value = value._numpy() if is_quick else value.numpy()
+        else:
+            value = value.numpy()
     array = np.asarray(value, object if isinstance(value, bytes) else None)
     return array[array.dtype.names[0]] if array.dtype.names else array  # Quantized.
 

@@ -34,15 +34,9 @@ class Iterator(State):
         return {"": evaluate(tf.io.serialize_tensor(state), session)}
 
     def objection(self, arrays: Arrays, session: Any) -> str | None:
-        is_text = arrays.keys() == {""} and (arrays[""].dtype, arrays[""].ndim) == (
-            object,
-            0,
-        )
-        return (
-            None
-            if is_text
-            else "is other state in the file than we save of an iterator"
-        )
+        if arrays.keys() == {""} and arrays[""].dtype == object and not arrays[""].ndim:
+            return None
+        return "is other state in the file than we save of an iterator"
 
     def write(self, arrays: Arrays, session: Any) -> None:
         tf.raw_ops.DeserializeIterator(
@@ -131,7 +125,6 @@ class Vocabulary(State):
             layer.idf_weights_const = weights
             if layer.input_idf_weights is not None:
                 # The config has a weight for each token but the special ones.
-                own = arrays["-idf_weights"][layer._token_start_index() :][
-                    : len(tokens)
-                ]
+                start = layer._token_start_index()
+                own = arrays["-idf_weights"][start : start + len(tokens)]
                 layer.input_idf_weights = own.tolist()

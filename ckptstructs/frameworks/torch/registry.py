@@ -15,9 +15,8 @@ def registered(module: Any) -> dict[str, Any]:
             found[name] = HeldArray(parameter, name)
     for name, buffer in attributes["_buffers"].items():
         # One that is not persistent is left out on purpose, as torch does.
-        if name not in attributes[
-            "_non_persistent_buffers_set"
-        ] and held.is_plain_array(buffer):
+        is_persistent = name not in attributes["_non_persistent_buffers_set"]
+        if is_persistent and held.is_plain_array(buffer):
             found[name] = HeldArray(buffer, name)
     return found
 

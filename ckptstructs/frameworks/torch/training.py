@@ -14,7 +14,7 @@ from ckptstructs.frameworks.keras import layers
 from ckptstructs.frameworks.kinds import Kind, kind_of
 from ckptstructs.frameworks.python import states
 from ckptstructs.frameworks.torch.optimizers import OptimizerState
-from ckptstructs.graph.nodes import Node, StackNode
+from ckptstructs.graph.nodes import Node
 
 if TYPE_CHECKING:
     from ckptstructs.frameworks.walk import Walk
@@ -75,6 +75,4 @@ def _add(walk: Walk, node: Node, name: str, value: Any) -> Node:
         else:
             walk.attach(node, name, states.of_object(value) or value, key=value)
         node.excuse(name, with_warning=True)
-        if isinstance(node, StackNode):
-            node.attribute_names = [*node.attribute_names, name]
     return node.children[name]

@@ -149,17 +149,15 @@ class Keras2Match(_ByScope):
         if isinstance(ours, StackNode):
             self._waiting_stacks.append((ours, theirs))
         else:
-            live, saved = (
-                self._free(ours.sublayers),
-                self._free(list(theirs.stack.values())),
-            )
+            live = self._free(ours.sublayers)
+            saved = self._free(list(theirs.stack.values()))
             self._accept(ours, lineups.pair(live, saved, self.skipped, is_exact=True))
 
     def _names_of(self, holder: Node, edge: str, layer: LayerNode) -> list[str]:
         name = (layer.label.name or "").replace("/", "_")
         if direction := _DIRECTION.fullmatch(name):
             return [direction[1]]
-        return [name] * layer.label.chosen
+        return [name] if layer.label.chosen else []
 
     def _pair_layers(self, flat: _Flat, live: Layers, saved: Layers) -> stacks.Pairing:
         # Not exact, since a flat list has the weights of frozen layers last.
@@ -176,7 +174,7 @@ class ScopesMatch(_ByScope):
     has_order = False
 
     def _names_of(self, holder: Node, edge: str, layer: LayerNode) -> list[str]:
-        names = [layer.label.name or ""] * layer.label.chosen
+        names = [layer.label.name or ""] if layer.label.chosen else []
         is_attribute = edge != layer.label.name or (
             layer.is_live and not isinstance(holder, StackNode)
         )
@@ -213,6 +211,6 @@ class ScopesMatch(_ByScope):
         if len(scopes) > 1 and not found.alternative:
             # `actor/dense` and `critic/dense` are in no order at all.
             other_way = lineups.another_way(found.pairs)
-            is_doubtful = other_way != found.pairs or len(saved) > len(live)
-            found.alternative.extend(other_way * is_doubtful)
+            if other_way != found.pairs or len(saved) > len(live):
+                found.alternative.extend(other_way)
         return found
