@@ -13,10 +13,12 @@ import pathlib
 import shutil
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 
 import keras
 import numpy as np
 import orbax.checkpoint as orbax
+from fastcrc import crc32
 from models import BACKEND, ON_GPU, backend, stack, wait_for
 from turns import medians
 
@@ -38,9 +40,28 @@ def view(value):
     return value.detach().cpu().numpy() if BACKEND == "torch" else np.asarray(value)
 
 
+def read_twice(file, into):
+    """The least that a load does if it checks first and holds no copy of the model."""
+
+    def check(start):
+        buffer = memoryview(bytearray(512 << 10))
+        for at in range(start, min(start + share, len(into)), len(buffer)):
+            crc32.iscsi(buffer[: os.preadv(descriptor, [buffer], at)])
+
+    def read(start):
+        os.preadv(descriptor, [into[start : start + share]], start)
+
+    share = -(-len(into) // THREADS)
+    with open(file, "rb") as opened, ThreadPoolExecutor(THREADS) as pool:
+        descriptor = opened.fileno()
+        for work in (check, read):
+            list(pool.map(work, range(0, len(into), share)))
+
+
 def rivals(model, folder):
-    """Maps each name to a function that saves, and one that loads or None."""
+    """Maps each name to a function that saves, and one that loads. Either may be None."""
     weights = {str(n): weight for n, weight in enumerate(model.weights)}
+    memory = np.ones(4 * model.count_params(), "uint8")
     checkpointer = orbax.StandardCheckpointer()
 
     def at(name):
@@ -106,6 +127,7 @@ def rivals(model, folder):
             lambda: assign(checkpointer.restore(at("Orbax"), arrays("jax"))),
         ),
         PLAIN: (write_and_fsync, None),
+        "Two plain reads": (None, lambda: read_twice(at(PLAIN), memory.data)),
     }
 
 
@@ -128,7 +150,7 @@ def race(model, rounds, only=None):
             (folder / rival).mkdir()
             settle(rival)
 
-        saves = {k: save for k, (save, _) in both.items()}
+        saves = {k: save for k, (save, _) in both.items() if save}
         loads = {k: load for k, (_, load) in both.items() if load}
         return [
             medians(turns, rounds, before)
@@ -141,12 +163,12 @@ def table(title, model, rounds):
         f"\n{title}, on {BACKEND}\n\n| | Save | Overwrite | Load |\n|---|--:|--:|--:|"
     )
     results = race(model, rounds)
-    for name in results[0]:
+    for name in results[0] | results[2]:
         cells = []
         for times in results:
             ours = times[DURABLE if name in SYNCED and DURABLE in times else OURS]
             taken = times.get(name)
-            cells.append(f"{taken * 1e3:,.0f} ms ({taken / ours:.1f})" if taken else "")
+            cells.append(f"{taken * 1e3:,.0f} ms ({taken / ours:.2f})" if taken else "")
         print(f"| {name} | {' | '.join(cells)} |")
 
 
