@@ -44,7 +44,7 @@ def read_twice(file, into):
     """The least that a load does if it checks first and holds no copy of the model."""
 
     def check(start):
-        buffer = memoryview(bytearray(512 << 10))
+        buffer = memoryview(bytearray(1 << 20))
         for at in range(start, min(start + share, len(into)), len(buffer)):
             crc32.iscsi(buffer[: os.preadv(descriptor, [buffer], at)])
 

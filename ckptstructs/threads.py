@@ -21,12 +21,12 @@ def batches(sizes: Sequence[int], limit: int = 0) -> Iterator[slice]:
     """Cuts a list of tensors into runs that may be held in memory at once.
 
     By default there is room for two of the largest, which keep two threads busy. A
-    `limit` must leave room for one.
+    tensor that is over the `limit` is a run of its own.
     """
     limit = limit or max(BATCH_BYTES, 2 * max(sizes, default=0))
     start = total = 0
     for index, size in enumerate(sizes):
-        if total + size > limit:
+        if total + size > limit and index > start:
             yield slice(start, index)
             start, total = index, 0
         total += size
@@ -56,10 +56,17 @@ def share_out(
 
 
 def run_in_shares(
-    work: Callable[[list[_Item]], object], items: Sequence[_Item], sizes: Sequence[int]
+    work: Callable[[Sequence[_Item]], object],
+    items: Sequence[_Item],
+    sizes: Sequence[int],
 ) -> None:
-    """Calls `work` on each thread that is worth starting, with its share of `items`."""
-    run(partial(work, s) for s in share_out(items, sizes, worth_starting(sizes)))
+    """Calls `work` with runs of `items`, on as many threads as are worth starting.
+
+    The runs are short, so that no thread idles and an interrupt has little to wait for.
+    """
+    parts = list(batches(sizes, _BYTES_PER_THREAD))
+    parts.sort(key=lambda part: -sum(sizes[part]))
+    run_queued([partial(work, items[part]) for part in parts], worth_starting(sizes))
 
 
 def run(jobs: Iterable[Callable[[], object]]) -> None:

@@ -130,7 +130,7 @@ def _write_bundle(
 
     def batches() -> Iterator[list[Tensor]]:
         arrays, listed = iter(values(list(old_keys.values()))), list(specs.items())
-        for part in threads.batches(sizes, max([_BATCH_BYTES, *sizes])):
+        for part in threads.batches(sizes, _BATCH_BYTES):
             yield [Tensor(key, spec.dtype, next(arrays)) for key, spec in listed[part]]
 
     commit.write(prefix, batches(), sizes, texts, durable=True)

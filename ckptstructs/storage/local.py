@@ -8,6 +8,7 @@ Readers take no lock: a file that is open stays readable when it is replaced.
 import contextlib
 import os
 import shutil
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -22,6 +23,8 @@ from ckptstructs.storage.store import (
 )
 
 _FLUSH_BYTES = 8 << 20
+# Of a file system whose times have fractions of a second.
+_LONGEST_TICK_NS = 50_000_000
 
 
 class LocalStore:
@@ -105,10 +108,30 @@ class _ReadableFile:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._file = open(path, "rb", buffering=0)  # noqa: SIM115
-        self.size = os.fstat(self._file.fileno()).st_size
+        stat = os.fstat(self._file.fileno())
+        self.size, self._changed_at = stat.st_size, stat.st_ctime_ns
+        # A write shows in that time only if the clock has ticked since the last one.
+        self._can_vouch = (
+            self._changed_at % 10**9 != 0
+            and time.time_ns() - self._changed_at > _LONGEST_TICK_NS
+        )
 
     def read_into(self, buffers: Sequence[memoryview], offset: int) -> bool:
         return disk.read_into(self._file.fileno(), buffers, offset)
+
+    def reread_into(self, buffer: memoryview, offset: int) -> bool:
+        """Vouches for what has stayed in the page cache, of a file that nobody wrote to.
+
+        After one miss it vouches no more, since that has the system read ahead.
+        """
+        descriptor = self._file.fileno()
+        if not (
+            self._can_vouch
+            and disk.read_from_cache(descriptor, buffer, offset)
+            and os.fstat(descriptor).st_ctime_ns == self._changed_at
+        ):
+            self._can_vouch = False
+        return self._can_vouch
 
     def is_current(self) -> bool:
         return locks.is_at(self._file.fileno(), self._path)

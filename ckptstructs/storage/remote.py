@@ -223,6 +223,9 @@ class _ReadableFile:
             buffer[:], rest = rest[: len(buffer)], rest[len(buffer) :]
         return True
 
+    def reread_into(self, buffer: memoryview, offset: int) -> bool:
+        return False
+
     def is_current(self) -> bool:
         try:
             info = _info(self._place)

@@ -25,6 +25,12 @@ class ReadableFile(Protocol):
     def read_into(self, buffers: Sequence[memoryview], offset: int) -> bool:
         """Fills the buffers in turn. Returns False if the file ends first."""
 
+    def reread_into(self, buffer: memoryview, offset: int) -> bool:
+        """Fills the buffer with the very bytes that an earlier read of them gave.
+
+        Returns False if it cannot vouch for that. The buffer may then hold anything.
+        """
+
     def is_current(self) -> bool:
         """Whether its name still leads to this version."""
 

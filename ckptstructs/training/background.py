@@ -46,7 +46,7 @@ class Buffers:
             threads.run_in_shares(self._fill, batch, [t.array.nbytes for t in batch])
         return copies
 
-    def _fill(self, tensors: list[Tensor]) -> None:
+    def _fill(self, tensors: Sequence[Tensor]) -> None:
         for key, _, array, part in tensors:
             np.copyto(self._arrays[key, part], array)
 

@@ -6,6 +6,7 @@ import itertools
 import os
 import signal
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -13,6 +14,8 @@ import pytest
 from ckptstructs import CorruptCheckpointError, load_weights, save_weights, threads
 from ckptstructs.checkpoint import apply
 from ckptstructs.checkpoint.receiving import Batch
+from ckptstructs.formats.bundle import spans
+from ckptstructs.storage import disk
 from tests.support import (
     BACKEND,
     Variable,
@@ -272,3 +275,51 @@ def test_a_load_in_any_mode_is_undone(mode, path, monkeypatch):
         load_weights(layers[1], path)
     assert calls
     assert_same(before, mode.values(layers[1]))
+
+
+def overwrite(data):
+    """Keeps the size and the time of modification, as a copying tool may."""
+    before = data.stat()
+    with data.open("r+b") as file:
+        file.seek(before.st_size // 2)
+        file.write(b"other bytes")
+    os.utime(data, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def evict(data):
+    with data.open("rb") as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+@pytest.mark.usefixtures("large")
+@pytest.mark.skipif(sys.platform != "linux", reason="Linux")
+@pytest.mark.every_case
+@pytest.mark.parametrize("event", [None, overwrite, evict])
+def test_only_cached_bytes_of_an_unchanged_file_skip_their_second_checksum(
+    event, path, monkeypatch
+):
+    source = {key: np.random.default_rng(0).random(1 << 17) for key in "abcde"}
+    target = {key: np.zeros(1 << 17) for key in source}
+    save_weights(source, path)
+    [data], real, summed = path.parent.glob("*.data*"), apply.Loading.apply, []
+    with data.open("rb") as file:
+        if not disk.read_from_cache(file.fileno(), memoryview(bytearray(1)), 0):
+            pytest.skip("This file system does not tell what is cached")
+    time.sleep(0.1)
+
+    def second_pass(*arguments):
+        if event:
+            event(data)
+        crc = spans.crc
+        monkeypatch.setattr(spans, "crc", lambda *a: summed.append(1) or crc(*a))
+        real(*arguments)
+
+    monkeypatch.setattr(apply.Loading, "apply", second_pass)
+
+    if event is overwrite:
+        with pytest.raises(OSError, match="other bytes than the first"):
+            load_weights(target, path)
+    else:
+        load_weights(target, path)
+        np.testing.assert_equal(target, source)
+    assert bool(summed) == bool(event)

@@ -103,6 +103,9 @@ class Version:
                 self._held[shard] = file
                 self._opened.callback(file.close)
 
+    def if_held(self, shard: int) -> ReadableFile | None:
+        return self._held.get(shard)
+
     @contextlib.contextmanager
     def shard(self, shard: int) -> Iterator[ReadableFile]:
         with contextlib.ExitStack() as opened:

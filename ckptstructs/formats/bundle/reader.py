@@ -38,6 +38,8 @@ from ckptstructs.storage.store import Range, ReadableFile
 _WITH_LENGTHS = (dtypes.STRING, dtypes.VARIANT)
 # A protocol buffer cannot be larger.
 _MOST_TEXT_BYTES = 2 << 30
+# From this many bytes on, it pays to avoid a second checksum.
+_LARGE = 256 << 10
 
 
 # A tensor's key and entry, and the array to fill, or None if it is only to be checked.
@@ -50,6 +52,8 @@ class Reader(WeightsFile):
     def __init__(self, prefix: Place) -> None:
         self.name, self._prefix = str(prefix), prefix
         self._shard_sizes: dict[int, int] = {}
+        # The large tensors that have been checked, with the open file that each was in.
+        self._intact: dict[Entry, ReadableFile | None] = {}
         self._store = places.store_of(prefix)
         try:
             self._version = files.Version(self._store, prefix.name)
@@ -113,9 +117,7 @@ class Reader(WeightsFile):
         is_remote = self._store.is_remote
         self._download([*requests, *self._stored(list(into) if is_remote else [])])
         self.read_into(list(into), list(into.values()))
-        # In batches, so that an interrupt has little to wait for.
-        for batch in threads.batches([entry.size for _, entry, _ in requests]):
-            self._fetch(requests[batch])
+        self._fetch(requests)
 
     def in_turn(self, keys: Sequence[str]) -> Iterator[str]:
         for batch in threads.batches([self.tensors[key].size for key in keys]):
@@ -262,9 +264,11 @@ class Reader(WeightsFile):
         if offset < 0 or offset + size > self._shard_sizes[shard]:
             raise self._wrong_bytes(key, entry, "it lies past the end of")
 
-    def _read_plain(self, requests: list[_Request]) -> None:
+    def _read_plain(self, requests: Sequence[_Request]) -> None:
         for shard, group in itertools.groupby(requests, lambda r: r[1].shard):
-            together = list(group)
+            together = [r for r in group if r[1].size < _LARGE or not self._reread(*r)]
+            if not together:
+                continue
             wanted = [
                 (
                     entry.offset,
@@ -277,10 +281,18 @@ class Reader(WeightsFile):
             for (key, entry, _), checksum in zip(together, found, strict=True):
                 if checksum != entry.checksum:
                     raise self._wrong_bytes(key, entry, "its checksum fails in")
+                if entry.size >= _LARGE:
+                    self._intact[entry] = self._version.if_held(shard)
         if self._version.header.byte_order != sys.byteorder:
             for _, _, array in requests:
                 if array is not None:
                     array.byteswap(inplace=True)
+
+    def _reread(self, key: str, entry: Entry, array: Array | None) -> bool:
+        """Fills the array with bytes that have passed their checksum, if they are at hand."""
+        if array is None or not (file := self._intact.get(entry)):
+            return False
+        return file.reread_into(self._bytes(key, array), entry.offset)
 
     def _bytes(self, key: str, array: Array) -> memoryview:
         if array.dtype.hasobject:

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from ckptstructs.formats.bundle.wire import crc, masked
 from ckptstructs.storage.store import ReadableFile
 
-# Small enough to stay in a core's own cache between the read and the checksum.
-_CHUNK_BYTES = 512 << 10
+# Small enough to stay in the processor's cache between the read and the checksum.
+_CHUNK_BYTES = 1 << 20
 
 
 # An offset, a size, and the memory to read those bytes into, or None only to check them.

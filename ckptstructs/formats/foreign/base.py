@@ -184,7 +184,7 @@ class ForeignFile(WeightsFile):
             elif array.size:
                 plain.append((key, at, dtypes.bytes_of(array).data))
 
-        def read(share: list[tuple[str, Extent, memoryview]]) -> None:
+        def read(share: Sequence[tuple[str, Extent, memoryview]]) -> None:
             for key, at, buffer in share:
                 if not at.file.read_into([buffer], at.offset):
                     raise self._cut_short(key)
