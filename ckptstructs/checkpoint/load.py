@@ -38,6 +38,7 @@ from ckptstructs.teams import ALONE, Talk
 Source = places.PathLike | Mapping[str, Any]
 
 
+@collector.paused()
 def load_weights(
     root: Any,
     path: Source,

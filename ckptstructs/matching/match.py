@@ -64,13 +64,14 @@ class Match:
                 self._refuse_skip_with_two_meanings(ours, theirs)
 
         self._renamed: set[Node] = set()
-        self._by_function = ByFunction(self._rename)
+        self._by_function: ByFunction | None = None
         if isinstance(rename, Mapping):
             renamed = [self._find_renamed(old, new) for old, new in rename.items()]
             self._renamed.update(node for both in renamed for node in both)
             for both in renamed:
                 self._pair(*both)
         else:
+            self._by_function = ByFunction(self._rename)
             self._by_function.start(live, saved, rename)
         self._pair_unless_renamed(live, saved)
         self._waiting_stacks: list[tuple[Any, StackNode]] = []
@@ -170,7 +171,7 @@ class Match:
             known.append(theirs)
             self.partners.setdefault(theirs, []).append(ours)
             self.pairs.append((ours, theirs))
-            if theirs in self._by_function.waiting:
+            if self._by_function and theirs in self._by_function.waiting:
                 self._by_function.go_on(ours, theirs)
 
     def _pair_unless_renamed(self, ours: Node, theirs: Node) -> None:

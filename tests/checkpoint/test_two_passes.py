@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import gc
 import itertools
 import os
 import signal
@@ -12,9 +13,10 @@ import numpy as np
 import pytest
 
 from ckptstructs import CorruptCheckpointError, load_weights, save_weights, threads
-from ckptstructs.checkpoint import apply
+from ckptstructs.checkpoint import apply, collector
 from ckptstructs.checkpoint.receiving import Batch
 from ckptstructs.formats.bundle import spans
+from ckptstructs.graph.nodes import VariableNode
 from ckptstructs.storage import disk
 from tests.support import (
     BACKEND,
@@ -323,3 +325,12 @@ def test_only_cached_bytes_of_an_unchanged_file_skip_their_second_checksum(
         load_weights(target, path)
         np.testing.assert_equal(target, source)
     assert bool(summed) == bool(event)
+
+
+def test_a_load_leaves_no_nodes_to_the_cycle_collector(path):
+    save_weights(target := root(), path)
+    gc.collect()
+    with collector.paused():
+        load_weights(target, path)
+
+        assert not [o for o in gc.get_objects(0) if type(o) is VariableNode]
