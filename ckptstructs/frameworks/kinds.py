@@ -153,18 +153,16 @@ def _is_saveable(value: Any) -> bool:
 
 
 # A walk asks about every attribute of every layer, so answers are kept by type.
-_IDENTITIES: dict[type, _Identity] = {}
 _KINDS: dict[type, Kind] = {}
+_GENERATIONS: dict[type, int | None] = {}
 STATELESS_TYPES: set[type] = set()
 
 
-def _identity(value: Any) -> _Identity:
-    identity = _IDENTITIES.get(type(value))
-    if identity is None:
-        identity = _IDENTITIES[type(value)] = _identify(value)
-        _KINDS[type(value)] = identity.kind
-        if identity.kind is Kind.STATELESS:
-            STATELESS_TYPES.add(type(value))
+def _noted(value: Any) -> _Identity:
+    identity = _identify(value)
+    _KINDS[type(value)], _GENERATIONS[type(value)] = identity
+    if identity.kind is Kind.STATELESS:
+        STATELESS_TYPES.add(type(value))
     return identity
 
 
@@ -172,12 +170,15 @@ def kind_of(value: Any) -> Kind:
     try:
         return _KINDS[type(value)]
     except KeyError:
-        return _identity(value).kind
+        return _noted(value).kind
 
 
 def generation_of(value: Any) -> int | None:
     """The Keras that `value` belongs to, 2 or 3, or None if it is not of Keras."""
-    return (_IDENTITIES.get(type(value)) or _identity(value)).generation
+    try:
+        return _GENERATIONS[type(value)]
+    except KeyError:
+        return _noted(value).generation
 
 
 def is_module(value: Any) -> bool:

@@ -15,7 +15,7 @@ from ckptstructs.frameworks.backend import Action, Backend, Incoming
 from ckptstructs.frameworks.held import HeldArray
 from ckptstructs.frameworks.spread import Share, Spread
 from ckptstructs.frameworks.variables import dtype_of, has_own_assign
-from ckptstructs.graph import regions
+from ckptstructs.graph import dtypes, regions
 from ckptstructs.graph.dtypes import Array, Shape, Spec
 from ckptstructs.graph.regions import Region
 
@@ -144,7 +144,8 @@ _JAX, _GLOBAL = _Jax(), _Global()
 
 def backend_for(variable: Any) -> Backend | None:
     value = variable._value
-    if not (isinstance(value, jax.Array) and value.dtype == dtype_of(variable).numpy):
+    dtype = dtypes.named(variable._dtype).numpy
+    if not (isinstance(value, jax.Array) and value.dtype == dtype):
         return None
     return _JAX if _is_alone_on_cpus() or value.is_fully_addressable else _GLOBAL
 
