@@ -12,7 +12,7 @@ from collections.abc import Callable
 from ckptstructs import errors, interrupts
 from ckptstructs.checkpoint import check, heap
 from ckptstructs.checkpoint.receiving import Load, as_disk_failure, in_batches
-from ckptstructs.errors import CheckpointError
+from ckptstructs.errors import CheckpointError, ReplacedError
 from ckptstructs.formats.weights_file import WeightsFile
 from ckptstructs.frameworks.keras.derived import DerivedState
 from ckptstructs.frameworks.transfer import Transfer
@@ -122,8 +122,10 @@ def _partly_done(file: WeightsFile, error: BaseException) -> BaseException:
     cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
     message = (
         f"The load of {file.name} is partly done: {cause.rstrip('.')}. The root now "
-        "holds some old values and some new ones, so load again before you use it."
+        "holds a mix of old values and new ones, so load again before you use it."
     )
+    if isinstance(error, ReplacedError):
+        return OSError(errno.EIO, message)
     if isinstance(error, OSError):
         return OSError(error.errno or errno.EIO, message)
     for kind in (MemoryError, KeyboardInterrupt):

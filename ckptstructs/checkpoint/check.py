@@ -1,6 +1,7 @@
 """The first pass of a load: every checksum, and what only the values can tell."""
 
 import errno
+import sys
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from ckptstructs import errors
 from ckptstructs.errors import ReplacedError
 from ckptstructs.formats.weights_file import WeightsFile
 from ckptstructs.frameworks.backend import Arrays
+from ckptstructs.frameworks.torch import ties
 from ckptstructs.frameworks.transfer import Transfer
 from ckptstructs.frameworks.walk import Walk
 from ckptstructs.graph import regions
@@ -118,7 +120,27 @@ def objections(
             why := live.states[ours].objection(arrays, session)
         ):
             found[ours] = why
-    return found
+    return found | _of_tied_tensors(file, plan, live)
+
+
+def _of_tied_tensors(file: WeightsFile, plan: Plan, live: Walk) -> dict[Node, str]:
+    if not sys.modules.get("torch"):
+        return {}
+    saved: dict[Node, tuple[StoredNode, DType]] = {
+        ours: (theirs[0], ours.dtype)
+        for ours, theirs in plan.loads.items()
+        if isinstance(ours, VariableNode)
+    }
+
+    def read(node: Node) -> Array:
+        theirs, dtype = saved[node]
+        return cast(file.read(theirs.keys[""]), dtype.numpy)
+
+    objects = {node: live.objects[node] for node in saved}
+    return {
+        second: f"shares its memory with {first.path}, but they differ in the file"
+        for first, second in ties.contested(objects, read)
+    }
 
 
 def _same(one: Arrays, other: Arrays) -> bool:

@@ -1,6 +1,7 @@
 """From a path as people give it to an open file, whatever its format."""
 
 import contextlib
+import errno
 import importlib
 from collections.abc import Callable, Iterator
 from typing import TypeVar
@@ -59,10 +60,13 @@ def retried(read: Callable[[], _Result]) -> _Result:
 
     A bucket cannot hold a file open, so a reader starts again if a writer overtakes it.
     """
-    for _ in range(_MOST_TRIES - 1):
-        with contextlib.suppress(ReplacedError):
+    for _ in range(_MOST_TRIES):
+        try:
             return read()
-    return read()
+        except ReplacedError as error:
+            reason, name = error.strerror or error, error.filename
+    # Not a FileNotFoundError, which a caller would take for a reason to start over.
+    raise OSError(errno.EBUSY, f"{reason}, in each of {_MOST_TRIES} tries", name)
 
 
 def _other_file(given: Place) -> Place:

@@ -110,6 +110,7 @@ class _ReadableFile:
         self._file = open(path, "rb", buffering=0)  # noqa: SIM115
         stat = os.fstat(self._file.fileno())
         self.size, self._changed_at = stat.st_size, stat.st_ctime_ns
+        self._written_at = stat.st_mtime_ns
         # A write shows in that time only if the clock has ticked since the last one.
         self._can_vouch = (
             self._changed_at % 10**9 != 0
@@ -132,6 +133,10 @@ class _ReadableFile:
         ):
             self._can_vouch = False
         return self._can_vouch
+
+    def is_unchanged(self) -> bool:
+        stat = os.fstat(self._file.fileno())
+        return (stat.st_size, stat.st_mtime_ns) == (self.size, self._written_at)
 
     def is_current(self) -> bool:
         return locks.is_at(self._file.fileno(), self._path)

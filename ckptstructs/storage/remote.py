@@ -226,6 +226,9 @@ class _ReadableFile:
     def reread_into(self, buffer: memoryview, offset: int) -> bool:
         return False
 
+    def is_unchanged(self) -> bool:
+        return self.is_current()
+
     def is_current(self) -> bool:
         try:
             info = _info(self._place)

@@ -31,6 +31,9 @@ class ReadableFile(Protocol):
         Returns False if it cannot vouch for that. The buffer may then hold anything.
         """
 
+    def is_unchanged(self) -> bool:
+        """Whether all that it has read is of one version, as far as the store tells."""
+
     def is_current(self) -> bool:
         """Whether its name still leads to this version."""
 
@@ -133,7 +136,7 @@ def read_whole(store: Store, name: str) -> bytes:
         ):
             content = bytearray(file.size)
             file.read_into([memoryview(content)], 0)
-            if not store.is_remote or file.is_current():
+            if file.is_unchanged():
                 return bytes(content)
 
 

@@ -1,6 +1,7 @@
 """torch's own modules, parameters and optimizers. Its `state_dict` is the oracle."""
 
 import copy
+import types
 
 import pytest
 
@@ -256,3 +257,48 @@ def test_a_private_list_of_parameters_does_not_name_them():
     wrapper._module_parameters = list(wrapper.parameters())
 
     assert list(named_weights(wrapper)) == ["module/0/weight"]
+
+
+@pytest.mark.parametrize(
+    "hold",
+    [
+        lambda optimizer: {"group": [optimizer]},
+        lambda optimizer: [{"optimizer": optimizer, "interval": "step"}],
+        lambda optimizer: types.SimpleNamespace(inner=[(optimizer, "name")]),
+    ],
+)
+@pytest.mark.parametrize("host", [lambda: torch.nn.Module(), keras.Model])
+def test_an_optimizer_deep_in_an_attribute_is_saved(host, hold, path):
+    def make():
+        owner = host()
+        owner.linear, owner.built = (linear := torch.nn.Linear(3, 3)), True
+        owner.training_parts = hold(optimizer := torch.optim.Adam(linear.parameters()))
+        return owner, linear, optimizer
+
+    (source, linear, trained), (target, _, fresh) = make(), make()
+    linear(torch.rand(2, 3)).sum().backward()
+    trained.step()
+
+    load_weights(target, save_weights(source, path))
+
+    assert len(fresh.state) == 2
+    torch.testing.assert_close(
+        fresh.state_dict()["state"], trained.state_dict()["state"]
+    )
+
+
+@pytest.mark.parametrize("view", [lambda data: data, lambda data: data.t()])
+def test_parameters_that_are_tied_by_their_memory_take_no_two_values(view, path):
+    def make(is_tied):
+        pair = torch.nn.Sequential(*(torch.nn.Linear(3, 3) for _ in "ab"))
+        if is_tied:
+            pair[1].weight.data = view(pair[0].weight.data)
+        return pair
+
+    source, target = make(True), make(True)
+    load_weights(target, save_weights(source, path))
+    assert_same_state(source, target)
+
+    with pytest.raises(MismatchError, match="1/weight shares its memory with 0/weight"):
+        load_weights(target, save_weights(make(False), path))
+    assert_same_state(source, target)

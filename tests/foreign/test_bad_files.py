@@ -1,6 +1,8 @@
 """A file that is damaged, or that leads elsewhere, is refused and changes nothing."""
 
+import itertools
 import json
+import os
 import random
 import zipfile
 
@@ -15,7 +17,9 @@ from ckptstructs import (
     CorruptCheckpointError,
     load_weights,
     named_weights,
+    threads,
 )
+from ckptstructs.checkpoint import apply
 from ckptstructs.cli.main import main
 from tests.foreign.writers import WRITERS, numbers, scrambled
 from tests.support import WIDTH, dense, keras
@@ -146,3 +150,60 @@ def test_a_folder_with_two_files_asks_which(tmp_path):
 
     with pytest.raises(ArgumentError, match=r"model\.h5"):
         load_weights(make(), tmp_path)
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_file_that_is_rewritten_at_any_read_gives_no_silent_mix(
+    kind, is_large, tmp_path, monkeypatch
+):
+    def make():
+        return keras.Sequential(
+            [keras.Input((WIDTH,)), dense(name="a"), dense(name="b")]
+        )
+
+    sources, target, preadv = [scrambled(make()), scrambled(make())], make(), os.preadv
+    file = KINDS[kind](sources[1], tmp_path)
+    new, old = file.read_bytes(), KINDS[kind](sources[0], tmp_path).read_bytes()
+    monkeypatch.setattr(threads, "BATCH_BYTES", 1)
+    monkeypatch.setattr(apply, "UNDONE_UP_TO_BYTES", 0 if is_large else 1 << 20)
+    outcomes = set()
+    for position in itertools.count():
+        file.write_bytes(old)
+        os.utime(file, (0, 0))
+        before, calls = numbers(scrambled(target).weights), itertools.count()
+
+        def read(*arguments, calls=calls, position=position):
+            if next(calls) == position:
+                file.write_bytes(new)
+            return preadv(*arguments)
+
+        monkeypatch.setattr(os, "preadv", read)
+        try:
+            load_weights(target, file)
+        except (CorruptCheckpointError, OSError) as error:
+            is_partly_done = "partly done" in str(error)
+            assert is_partly_done or numbers(target.weights) == before
+            outcomes.add("partly done" if is_partly_done else "refused")
+        else:
+            found = [numbers(source.weights) for source in sources]
+            outcomes.add(["old", "new"][found.index(numbers(target.weights))])
+        if next(calls) <= position:
+            break
+
+    assert {"old", "new"} <= outcomes
+    assert ("partly done" in outcomes) == is_large
+
+
+def test_a_file_that_never_holds_still_is_not_called_absent(tmp_path, monkeypatch):
+    file, preadv, times = as_safetensors(make(), tmp_path), os.preadv, itertools.count()
+
+    def read(*arguments):
+        os.utime(file, (0, next(times)))
+        return preadv(*arguments)
+
+    monkeypatch.setattr(os, "preadv", read)
+
+    with pytest.raises(OSError, match="Replaced as it was read") as raised:
+        load_weights(make(), file)
+    assert not isinstance(raised.value, FileNotFoundError)

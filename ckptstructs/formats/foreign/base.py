@@ -166,10 +166,7 @@ class ForeignFile(WeightsFile):
 
         With no checksums, nothing else would show parts of two versions.
         """
-        files = (
-            {stream.file for stream in self._streams} if self.store.is_remote else ()
-        )
-        if not all(file.is_current() for file in files):
+        if not all(file.is_unchanged() for file in {s.file for s in self._streams}):
             raise ReplacedError(errno.ENOENT, "Replaced as it was read", self.name)
 
     def _decoded(self, key: str, read: Callable[[], Array]) -> Array:
@@ -190,10 +187,13 @@ class ForeignFile(WeightsFile):
                     raise self._cut_short(key)
 
         threads.run_in_shares(read, plain, [len(buffer) for _, _, buffer in plain])
+        if not self.store.is_remote:  # There, `check` has fetched one version.
+            self._check_version()
 
     def read(self, key: str) -> Array:
         array = super().read(key)
-        self._check_version()
+        if self.store.is_remote:
+            self._check_version()
         return array
 
     def read_text(self, key: str) -> bytes:

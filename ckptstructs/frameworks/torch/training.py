@@ -6,7 +6,7 @@ Neither torch nor Keras lists these. Importing this does not import torch.
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from ckptstructs.frameworks import accounting, anatomy, held
@@ -14,10 +14,12 @@ from ckptstructs.frameworks.keras import layers
 from ckptstructs.frameworks.kinds import Kind, kind_of
 from ckptstructs.frameworks.python import states
 from ckptstructs.frameworks.torch.optimizers import OptimizerState
-from ckptstructs.graph.nodes import Node
+from ckptstructs.graph.nodes import MAX_DEPTH, Node
 
 if TYPE_CHECKING:
     from ckptstructs.frameworks.walk import Walk
+
+_SEARCHED = (Kind.SEQUENCE, Kind.DICT, Kind.RECORD)
 
 
 def add_what_modules_hold(walk: Walk) -> None:
@@ -43,24 +45,33 @@ def _add_what_it_trains(walk: Walk, node: Node, state: OptimizerState) -> None:
 
 
 def _add_attributes(walk: Walk, is_wanted: Callable[[Any], bool]) -> None:
-    """Those that are wanted, and the wanted members of lists and dicts among them."""
+    """Adds those that are wanted, and what is wanted in the structures among them."""
     for node in walk.of_kind(Kind.TORCH_MODULE) + walk.of_kind(Kind.LAYER):
         owner = walk.objects[node]
         if node in walk.by_position:
             owner = owner.module
         elif walk.kind(node) is Kind.LAYER and _is_keras_own(owner):
             continue
-        for name, value in vars(owner).items():
-            if is_wanted(value):
-                _add(walk, node, name, value)
-            elif (kind := kind_of(value)) in (Kind.SEQUENCE, Kind.DICT) and any(
-                map(is_wanted, value.values() if kind is Kind.DICT else value)
-            ):
-                holder = node.children.get(name) or _add(walk, node, name, value)
-                for key, member in anatomy.items(value, kind):
-                    if is_wanted(member):
-                        _add(walk, holder, key, member)
+        for way in _ways(vars(owner).items(), is_wanted):
+            holder = node
+            for name, value in way:
+                holder = _add(walk, holder, name, value, is_wanted(value))
     walk.visit_new_nodes()
+
+
+def _ways(
+    named: Iterable[tuple[str, Any]],
+    is_wanted: Callable[[Any], bool],
+    outer: tuple[int, ...] = (),
+) -> Iterator[anatomy.Parts]:
+    """For each wanted value, the names and the structures that lead to it."""
+    for name, value in named:
+        if is_wanted(value):
+            yield [(name, value)]
+        elif (kind := kind_of(value)) in _SEARCHED and id(value) not in outer:
+            members = anatomy.items(value, kind) if len(outer) < MAX_DEPTH else ()
+            for way in _ways(members, is_wanted, (*outer, id(value))):
+                yield [(name, value), *way]
 
 
 def _is_keras_own(layer: Any) -> bool:
@@ -68,9 +79,11 @@ def _is_keras_own(layer: Any) -> bool:
     return traits.is_stock and not traits.is_model
 
 
-def _add(walk: Walk, node: Node, name: str, value: Any) -> Node:
+def _add(walk: Walk, node: Node, name: str, value: Any, is_state: bool) -> Node:
     if name not in node.children:
-        if held.is_plain_array(value):
+        if not is_state:
+            walk.attach(node, name, value)
+        elif held.is_plain_array(value):
             walk.attach(node, name, held.HeldArray(value, name))
         else:
             walk.attach(node, name, states.of_object(value) or value, key=value)
