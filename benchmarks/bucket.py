@@ -1,9 +1,12 @@
 """A bucket, beside a plain parallel transfer: `python benchmarks/bucket.py ENDPOINT [RATE]`.
 
 ENDPOINT is an S3 server of your own on loopback, such as `127.0.0.1:8333` after
-`weed server -s3 -ip 127.0.0.1`. A proxy here adds 30 ms to each request. The peer moves the
-same bytes in objects of 16 MiB, eight at a time, with no checksum and no commit. A second
-argument, in Gbit/s, makes the proxy as slow as such a network.
+
+    AWS_ACCESS_KEY_ID=dummy AWS_SECRET_ACCESS_KEY=dummy weed server -s3 -ip 127.0.0.1
+
+A proxy here adds 30 ms to each request. RATE, in Gbit/s, makes it as slow as such a network.
+The peer moves the same bytes in objects of 16 MiB, eight at a time, with no checksum and no
+commit.
 """
 
 import asyncio

@@ -20,7 +20,7 @@ import numpy as np
 import orbax.checkpoint as orbax
 from fastcrc import crc32
 from models import BACKEND, ON_GPU, backend, stack, wait_for
-from turns import medians
+from turns import bests
 
 import ckptstructs
 
@@ -153,7 +153,7 @@ def race(model, rounds, only=None):
         saves = {k: save for k, (save, _) in both.items() if save}
         loads = {k: load for k, (_, load) in both.items() if load}
         return [
-            medians(turns, rounds, before)
+            bests(turns, rounds, before)
             for turns, before in ((saves, clear), (saves, settle), (loads, settle))
         ]
 
@@ -188,7 +188,7 @@ def keras_files():
                     "Keras": functools.partial(model.load_weights, file),
                     OURS: functools.partial(ckptstructs.load_weights, model, file),
                 }
-                theirs, ours = map(medians(loads, 5).get, loads)
+                theirs, ours = map(bests(loads, 5).get, loads)
             cells = (
                 f"{theirs * 1e3:,.0f} ms ({theirs / ours:.1f}) | {ours * 1e3:,.0f} ms"
             )
@@ -204,7 +204,7 @@ def scaling():
 
 
 PARTS = {
-    "large": lambda: table("32 Dense(2048) layers", stack(32, 2048), 7),
+    "large": lambda: table("32 Dense(2048) layers", stack(32, 2048), 9),
     "huge": lambda: table("64 Dense(4096) layers", stack(64, 4096), 3),
     "small": lambda: table("1,000 Dense(32) layers", stack(1_000, 32), 5),
     "h5": keras_files,

@@ -7,7 +7,17 @@ import time
 
 
 def medians(rivals, rounds, before=lambda name: None):
-    """Maps each name to the median of its times, after one round to warm up."""
+    return {k: statistics.median(v) for k, v in _times(rivals, rounds, before).items()}
+
+
+def bests(rivals, rounds, before=lambda name: None):
+    """For work in the page cache, whose fresh pages can cost a virtual machine five
+    times as much in one turn as in the next."""
+    return {k: min(v) for k, v in _times(rivals, rounds, before).items()}
+
+
+def _times(rivals, rounds, before):
+    """Maps each name to its times, after one round to warm up."""
     times = {name: [] for name in rivals}
     order, shuffler = list(rivals), random.Random(0)
     for _ in range(rounds + 1):
@@ -18,4 +28,4 @@ def medians(rivals, rounds, before=lambda name: None):
             start = time.perf_counter()
             rivals[name]()
             times[name].append(time.perf_counter() - start)
-    return {name: statistics.median(taken[1:]) for name, taken in times.items()}
+    return {name: taken[1:] for name, taken in times.items()}
