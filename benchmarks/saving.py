@@ -41,7 +41,7 @@ def view(value):
 
 
 def read_twice(file, into):
-    """The least that a load does if it checks first and holds no copy of the model."""
+    """A plain load that checks first, and holds no copy of the model."""
 
     def check(start):
         buffer = memoryview(bytearray(1 << 20))
