@@ -6,6 +6,10 @@ import pytest
 
 HAS_TENSORFLOW = importlib.util.find_spec("tensorflow") is not None
 
+# It comes with torch's CUDA builds, and crashes Python if it is imported after TensorFlow.
+if importlib.util.find_spec("triton"):
+    importlib.import_module("triton")
+
 
 class _Absent:
     def __getattr__(self, name):

@@ -1,5 +1,6 @@
 """What Keras's own files round-trip, ours do. Each test takes both routes."""
 
+import contextlib
 import inspect
 
 import numpy as np
@@ -16,6 +17,7 @@ from ckptstructs.frameworks.keras import hooks
 from tests.checkpoint import built_ins
 from tests.checkpoint.hooked import Counting, Glossary, Table
 from tests.support import (
+    BACKEND,
     KERAS_3,
     RNG,
     Net,
@@ -109,6 +111,13 @@ def made_optimizer(name):
     return OPTIMIZERS[name]()
 
 
+def untraced():
+    """LossScaleOptimizer assigns inside a `cond`, which JAX refuses when it traces."""
+    if BACKEND == "jax":
+        return pytest.importorskip("jax").disable_jit()
+    return contextlib.nullcontext()
+
+
 @needs_keras_3
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_optimizer(name, tmp_path):
@@ -123,7 +132,8 @@ def test_optimizer(name, tmp_path):
     for _ in range(2):
         trained = source.trainable_variables
         gradients = [keras.ops.convert_to_tensor(random_like(v)) for v in trained]
-        source.optimizer.apply(gradients, trained)
+        with untraced():
+            source.optimizer.apply(gradients, trained)
     stock, ours = by_both_routes(source, make, tmp_path)
     load_weights(fresh, tmp_path / "ours")
 
