@@ -68,7 +68,7 @@ def may_hold_state(value: Any, outer: tuple[int, ...] = ()) -> bool:
         return False
     if len(outer) > 50:
         return True  # The walk has the limit on depth, and no recursion to overflow.
-    members = _members(value, kind)
+    members = members_of(value, kind)
     if STATELESS_TYPES.issuperset(map(type, members)):
         return False
     return any(may_hold_state(member, (*outer, id(value))) for member in members)
@@ -102,7 +102,8 @@ def has_own_tensors(trackable: Any) -> bool:
     return trackables.has_own_tensors(trackable)
 
 
-def _members(structure: Any, kind: Kind) -> Any:
+def members_of(structure: Any, kind: Kind) -> Any:
+    """The values of `items`, without the cost of naming them."""
     if kind is Kind.DICT:
         return structure.values()
     if kind is Kind.RECORD:

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from ckptstructs.frameworks.walk import Walk
 
 _SEARCHED = (Kind.SEQUENCE, Kind.DICT, Kind.RECORD)
+# A structure of just these is passed over at once: a replay buffer may have millions.
+_PLAIN = frozenset({bool, int, float, str, bytes, type(None)})
 
 
 def add_what_modules_hold(walk: Walk) -> None:
@@ -68,8 +70,13 @@ def _ways(
     for name, value in named:
         if is_wanted(value):
             yield [(name, value)]
-        elif (kind := kind_of(value)) in _SEARCHED and id(value) not in outer:
-            members = anatomy.items(value, kind) if len(outer) < MAX_DEPTH else ()
+        elif (
+            (kind := kind_of(value)) in _SEARCHED
+            and not _PLAIN.issuperset(map(type, anatomy.members_of(value, kind)))
+            and id(value) not in outer
+            and len(outer) < MAX_DEPTH
+        ):
+            members = anatomy.items(value, kind)
             for way in _ways(members, is_wanted, (*outer, id(value))):
                 yield [(name, value), *way]
 
