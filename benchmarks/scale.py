@@ -6,7 +6,7 @@ on 2,000 tensors that are each cut among all hosts. The network's time is not in
 
 import time
 
-from ckptstructs import teams
+from ckptstructs.distributed import teams
 from ckptstructs.formats.bundle import index, slices
 from ckptstructs.graph import dtypes
 

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import wrapt
 
-from ckptstructs import old_names
 from ckptstructs.audit import audit
+from ckptstructs.compat import old_names
 from ckptstructs.errors import (
     ArgumentError,
     CheckpointError,
@@ -19,6 +19,12 @@ from ckptstructs.errors import (
 )
 
 if TYPE_CHECKING:
+    from ckptstructs.adapters.tensorflow.checkpointable import (
+        Checkpointable,
+        CheckpointableObjectGraph,
+        NoDependency,
+        list_objects,
+    )
     from ckptstructs.audit.findings import Finding
     from ckptstructs.checkpoint.listing import named_layers, named_weights
     from ckptstructs.checkpoint.load import load_weights, object_metadata
@@ -29,14 +35,8 @@ if TYPE_CHECKING:
     from ckptstructs.exchange.average import average_weights
     from ckptstructs.exchange.read import read_weights
     from ckptstructs.formats.dot import dot_graph_from_checkpoint
-    from ckptstructs.frameworks.tensorflow.checkpointable import (
-        Checkpointable,
-        CheckpointableObjectGraph,
-        NoDependency,
-        list_objects,
-    )
+    from ckptstructs.runs.manager import CheckpointManager
     from ckptstructs.training.callback import TrainingCheckpoint
-    from ckptstructs.training.manager import CheckpointManager
 
 __version__ = "0.2.0"
 __all__ = [
@@ -76,7 +76,7 @@ _OF_TENSORFLOW = (
 )
 # A name is imported when it is first used, so the command never waits for a framework.
 _MODULES = {
-    "CheckpointManager": "training.manager",
+    "CheckpointManager": "runs.manager",
     "Finding": "audit.findings",
     "List": "containers.list",
     "Mapping": "containers.mapping",
@@ -90,7 +90,7 @@ _MODULES = {
     "object_metadata": "checkpoint.load",
     "read_weights": "exchange.read",
     "save_weights": "checkpoint.save",
-    **dict.fromkeys(_OF_TENSORFLOW, "frameworks.tensorflow.checkpointable"),
+    **dict.fromkeys(_OF_TENSORFLOW, "adapters.tensorflow.checkpointable"),
 }
 
 if not PathFinder.find_spec("tensorflow"):  # So that `import *` works without it.

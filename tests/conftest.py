@@ -21,7 +21,7 @@ if HAS_TENSORFLOW:
         [tf.config.LogicalDeviceConfiguration()] * 2,
     )
 else:
-    collect_ignore = ["frameworks/test_checkpointable.py"]
+    collect_ignore = ["adapters/test_checkpointable.py"]
 # A shell starts a background job with Ctrl-C ignored.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -15,9 +15,32 @@ from tests.support import (
 
 PACKAGE = REPOSITORY / "ckptstructs"
 # Each part may import those before it.
-BASE = ["__version__", "errors", "interrupts", "threads", "teams", "old_names"]
-CORE = ["graph", "storage", "formats", "matching", "exchange", "cli"]
-ORDER = [*BASE, *CORE, "frameworks", "containers", "checkpoint", "audit", "training"]
+BASE = [
+    "__version__",
+    "errors",
+    "interrupts",
+    "threads",
+]
+CORE = [
+    "graph",
+    "storage",
+    "distributed",
+    "compat",
+    "formats",
+    "matching",
+    "exchange",
+    "cli",
+]
+ORDER = [
+    *BASE,
+    *CORE,
+    "adapters",
+    "containers",
+    "checkpoint",
+    "audit",
+    "runs",
+    "training",
+]
 
 
 def imports():
@@ -45,7 +68,7 @@ def test_only_the_adapters_import_a_framework():
     framework = re.compile(r"(keras|tf_keras|tensorflow|jax|torch)\b")
     importers = {part for part, name in imports() if framework.match(name)}
 
-    assert importers == {"frameworks", "containers"}
+    assert importers == {"adapters", "containers"}
 
 
 def test_the_core_works_with_every_framework_blocked():

@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+from ckptstructs.adapters.keras import layers
+from ckptstructs.adapters.keras.stock_saving import Coverage, is_host, key_of
+from ckptstructs.adapters.kinds import LAYERS, STRUCTURES, Kind, generation_of
+from ckptstructs.adapters.walk import Walk
 from ckptstructs.audit import findings
 from ckptstructs.audit.findings import Finding, Part
-from ckptstructs.frameworks.keras import layers
-from ckptstructs.frameworks.keras.stock_saving import Coverage, is_host, key_of
-from ckptstructs.frameworks.kinds import LAYERS, STRUCTURES, Kind, generation_of
-from ckptstructs.frameworks.walk import Walk
 from ckptstructs.graph.nodes import (
     Node,
     OptimizerNode,

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any, NamedTuple
 
-from ckptstructs.frameworks.kinds import STRUCTURES, Kind, generation_of, is_config
+from ckptstructs.adapters.kinds import STRUCTURES, Kind, generation_of, is_config
 
 UNTRAINED = "it would not be trained"
 UNLISTED = "trainable_variables leaves it out"

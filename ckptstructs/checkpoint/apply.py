@@ -10,13 +10,13 @@ import errno
 from collections.abc import Callable
 
 from ckptstructs import errors, interrupts
+from ckptstructs.adapters.keras.derived import DerivedState
+from ckptstructs.adapters.transfer import Transfer
+from ckptstructs.adapters.walk import Walk
 from ckptstructs.checkpoint import check, heap
 from ckptstructs.checkpoint.receiving import Load, as_disk_failure, in_batches
 from ckptstructs.errors import CheckpointError, ReplacedError
 from ckptstructs.formats.weights_file import WeightsFile
-from ckptstructs.frameworks.keras.derived import DerivedState
-from ckptstructs.frameworks.transfer import Transfer
-from ckptstructs.frameworks.walk import Walk
 from ckptstructs.graph.dtypes import Array, Spec
 from ckptstructs.graph.nodes import VariableNode
 from ckptstructs.matching.plan import Plan

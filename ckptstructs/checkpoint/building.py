@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ckptstructs.frameworks import variables
-from ckptstructs.frameworks.backend import Action
-from ckptstructs.frameworks.keras import feature_space, optimizers
-from ckptstructs.frameworks.kinds import Kind
-from ckptstructs.frameworks.transfer import Transfer
-from ckptstructs.frameworks.walk import Walk
+from ckptstructs.adapters import variables
+from ckptstructs.adapters.backend import Action
+from ckptstructs.adapters.keras import feature_space, optimizers
+from ckptstructs.adapters.kinds import Kind
+from ckptstructs.adapters.transfer import Transfer
+from ckptstructs.adapters.walk import Walk
 from ckptstructs.graph.lookup import Selector
 from ckptstructs.graph.nodes import Node, OptimizerNode
 from ckptstructs.graph.traversal import reach

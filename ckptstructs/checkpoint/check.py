@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from ckptstructs import errors
+from ckptstructs.adapters.backend import Arrays
+from ckptstructs.adapters.torch import ties
+from ckptstructs.adapters.transfer import Transfer
+from ckptstructs.adapters.walk import Walk
 from ckptstructs.errors import ReplacedError
 from ckptstructs.formats.weights_file import WeightsFile
-from ckptstructs.frameworks.backend import Arrays
-from ckptstructs.frameworks.torch import ties
-from ckptstructs.frameworks.transfer import Transfer
-from ckptstructs.frameworks.walk import Walk
 from ckptstructs.graph import regions
 from ckptstructs.graph.dtypes import Array, DType, Sort, Spec
 from ckptstructs.graph.nodes import Node, StoredNode, VariableNode

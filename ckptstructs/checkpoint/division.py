@@ -10,17 +10,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ckptstructs import errors, threads
+from ckptstructs.adapters.backend import Arrays
+from ckptstructs.adapters.transfer import Transfer
+from ckptstructs.adapters.walk import Walk
+from ckptstructs.distributed.teams import Talk
 from ckptstructs.errors import CheckpointError
 from ckptstructs.formats.bundle import strings
 from ckptstructs.formats.bundle.wire import crc
-from ckptstructs.frameworks.backend import Arrays
-from ckptstructs.frameworks.transfer import Transfer
-from ckptstructs.frameworks.walk import Walk
 from ckptstructs.graph import dtypes, regions
 from ckptstructs.graph.dtypes import Array
 from ckptstructs.graph.nodes import Node, TensorNode, VariableNode
 from ckptstructs.graph.regions import Region
-from ckptstructs.teams import Talk
 
 # Neighbouring shards below this size make one slice. That keeps the index small.
 _JOINED_BELOW_BYTES = 4 << 20

@@ -6,15 +6,15 @@ from collections.abc import Mapping
 from typing import Any, cast
 
 from ckptstructs import threads
+from ckptstructs.adapters.keras import frozen
+from ckptstructs.adapters.spread import Spread
+from ckptstructs.adapters.transfer import Transfer
+from ckptstructs.adapters.walk import Walk
+from ckptstructs.distributed.teams import Talk
 from ckptstructs.formats.bundle.wire import crc
-from ckptstructs.frameworks.keras import frozen
-from ckptstructs.frameworks.spread import Spread
-from ckptstructs.frameworks.transfer import Transfer
-from ckptstructs.frameworks.walk import Walk
 from ckptstructs.graph import dtypes, regions
 from ckptstructs.graph.dtypes import Shape, Spec
 from ckptstructs.graph.nodes import LeftOutNode, Node, VariableNode
-from ckptstructs.teams import Talk
 
 
 def left_out(

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ckptstructs.frameworks.kinds import Kind
-from ckptstructs.frameworks.walk import Walk
+from ckptstructs.adapters.kinds import Kind
+from ckptstructs.adapters.walk import Walk
 from ckptstructs.graph.nodes import Node, VariableNode
 from ckptstructs.graph.traversal import reach
 

@@ -10,20 +10,21 @@ from typing import Any
 import numpy as np
 
 from ckptstructs import errors
+from ckptstructs.adapters import older_files, workers
+from ckptstructs.adapters.keras import frozen, layers
+from ckptstructs.adapters.kinds import Kind, kind_of
+from ckptstructs.adapters.python import arrays
+from ckptstructs.adapters.python.states import Refilled
+from ckptstructs.adapters.transfer import Transfer
+from ckptstructs.adapters.walk import Walk
 from ckptstructs.checkpoint import building, check, collector, frozen_weights
 from ckptstructs.checkpoint.apply import Loading
+from ckptstructs.distributed.teams import ALONE, Talk
 from ckptstructs.errors import LoadReport
 from ckptstructs.formats.bundle import object_graph
 from ckptstructs.formats.foreign.arrays import ArraysFile
 from ckptstructs.formats.opening import opened, retried
 from ckptstructs.formats.weights_file import FileGraph, WeightsFile
-from ckptstructs.frameworks import older_files, workers
-from ckptstructs.frameworks.keras import frozen, layers
-from ckptstructs.frameworks.kinds import Kind, kind_of
-from ckptstructs.frameworks.python import arrays
-from ckptstructs.frameworks.python.states import Refilled
-from ckptstructs.frameworks.transfer import Transfer
-from ckptstructs.frameworks.walk import Walk
 from ckptstructs.graph import dtypes, lookup, traversal
 from ckptstructs.graph.dtypes import Array
 from ckptstructs.graph.lookup import Selector
@@ -33,7 +34,6 @@ from ckptstructs.matching.foreign import MATCHES
 from ckptstructs.matching.match import Rename
 from ckptstructs.matching.plan import Plan
 from ckptstructs.storage import places
-from ckptstructs.teams import ALONE, Talk
 
 Source = places.PathLike | Mapping[str, Any]
 
@@ -187,7 +187,7 @@ def object_metadata(path: places.PathLike) -> Any:
     Args:
         path: A checkpoint, in any form that `load_weights` takes.
     """
-    from ckptstructs.frameworks.tensorflow import checkpointable
+    from ckptstructs.adapters.tensorflow import checkpointable
 
     with opened(path) as file:
         return object_graph.read(file, checkpointable.CheckpointableObjectGraph)

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ckptstructs import threads
+from ckptstructs.adapters.backend import Incoming
+from ckptstructs.adapters.spread import Spread
+from ckptstructs.adapters.transfer import Transfer
 from ckptstructs.checkpoint import check
 from ckptstructs.errors import CorruptCheckpointError
 from ckptstructs.formats.weights_file import WeightsFile
-from ckptstructs.frameworks.backend import Incoming
-from ckptstructs.frameworks.spread import Spread
-from ckptstructs.frameworks.transfer import Transfer
 from ckptstructs.graph import regions
 from ckptstructs.graph.dtypes import Array, Spec
 

@@ -6,20 +6,21 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
 from ckptstructs import errors, threads
+from ckptstructs.adapters import workers
+from ckptstructs.adapters.backend import Arrays
+from ckptstructs.adapters.keras import active, frozen
+from ckptstructs.adapters.kinds import LAYERS, Kind
+from ckptstructs.adapters.python.snapshot import UnsavableError
+from ckptstructs.adapters.spread import Spread
+from ckptstructs.adapters.transfer import Transfer
+from ckptstructs.adapters.walk import Walk
 from ckptstructs.checkpoint import collector, division, frozen_weights
+from ckptstructs.distributed.teams import ALONE, Talk
 from ckptstructs.errors import CheckpointError
 from ckptstructs.formats.bundle import commit, location
 from ckptstructs.formats.bundle.encode import Encoding
 from ckptstructs.formats.bundle.keys import PROCESSES_KEY, of_process
 from ckptstructs.formats.bundle.writer import Tensor
-from ckptstructs.frameworks import workers
-from ckptstructs.frameworks.backend import Arrays
-from ckptstructs.frameworks.keras import active, frozen
-from ckptstructs.frameworks.kinds import LAYERS, Kind
-from ckptstructs.frameworks.python.snapshot import UnsavableError
-from ckptstructs.frameworks.spread import Spread
-from ckptstructs.frameworks.transfer import Transfer
-from ckptstructs.frameworks.walk import Walk
 from ckptstructs.graph import dtypes, lookup, regions, traversal
 from ckptstructs.graph.dtypes import Array, DType, Shape
 from ckptstructs.graph.lookup import Selector
@@ -28,7 +29,6 @@ from ckptstructs.graph.regions import Region
 from ckptstructs.matching.explain import HOW_TO_BUILD
 from ckptstructs.storage import places
 from ckptstructs.storage.places import Place
-from ckptstructs.teams import ALONE, Talk
 
 # A key, its variable, and the regions that make up one slice of that.
 _Slice = tuple[str, VariableNode, list[Region]]

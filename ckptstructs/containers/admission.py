@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from ckptstructs.containers.layer.wrapper import is_member
-from ckptstructs.frameworks import anatomy, uses_tensorflow
-from ckptstructs.frameworks.keras import active
-from ckptstructs.frameworks.kinds import (
+from ckptstructs.adapters import anatomy, uses_tensorflow
+from ckptstructs.adapters.keras import active
+from ckptstructs.adapters.kinds import (
     LAYERS,
     STRUCTURES,
     Kind,
@@ -13,6 +12,7 @@ from ckptstructs.frameworks.kinds import (
     is_raw_variable,
     kind_of,
 )
+from ckptstructs.containers.layer.wrapper import is_member
 
 
 def objection(value: Any, container: Any) -> str | None:
@@ -55,7 +55,7 @@ def objection(value: Any, container: Any) -> str | None:
 def _is_no_dependency(value: Any) -> bool:
     if not uses_tensorflow():
         return False
-    from ckptstructs.frameworks.tensorflow.checkpointable import NoDependency
+    from ckptstructs.adapters.tensorflow.checkpointable import NoDependency
 
     return isinstance(value, NoDependency)
 

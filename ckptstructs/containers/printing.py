@@ -6,8 +6,8 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any
 
-from ckptstructs.frameworks import anatomy
-from ckptstructs.frameworks.kinds import Kind, kind_of
+from ckptstructs.adapters import anatomy
+from ckptstructs.adapters.kinds import Kind, kind_of
 
 
 def describe(value: Any) -> str:

@@ -45,15 +45,11 @@ def place_to_write(destination: PathLike, sources: Iterable[WeightsFile]) -> Pla
     for file in sources:
         source = places.resolve(file.name)
         read = [source, *(source.parent / name for name in file.parts)]
-        if _identity(place) in map(_identity, read):
+        if places.identity(place) in map(places.identity, read):
             raise ArgumentError(
                 f"{place} would replace its own source. Choose another name."
             )
     return place
-
-
-def _identity(place: Place) -> str:
-    return str(place if places.store_of(place).is_remote else place.resolve())
 
 
 def _is_safetensors(place: Place) -> bool:

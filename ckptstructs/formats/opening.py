@@ -35,8 +35,10 @@ _BY_NAME = {
 def open_file(path: PathLike) -> WeightsFile:
     """The caller closes it."""
     given = places.resolve(path)
-    if given.name and places.store_of(given).is_remote:
-        with contextlib.suppress(FileNotFoundError):  # Spares the usual case a request.
+    if given.name:  # Spares the usual case a request.
+        with contextlib.suppress(
+            FileNotFoundError, NotADirectoryError, IsADirectoryError
+        ):
             return Reader(given)
     if prefix := location.prefix_at(given):
         return Reader(prefix)

@@ -15,7 +15,7 @@ from ckptstructs.formats.run_records import RECORD_KEY, Record
 from ckptstructs.graph.dtypes import Sort
 from ckptstructs.storage import places
 from ckptstructs.storage.places import Place
-from ckptstructs.storage.store import read_whole
+from ckptstructs.storage.store import is_on_the_web, read_whole
 
 SET_ASIDE = "set-aside"
 _STEM = "ckptstructs-"
@@ -89,7 +89,7 @@ class Folder:
     def __init__(self, path: Place) -> None:
         self.path = path
         self.store = places.store_of(self.prefix(0))
-        if places.is_on_the_web(path):  # It would look empty, and the run start over.
+        if is_on_the_web(path):  # It would look empty, and the run start over.
             raise ArgumentError(
                 f"{path} cannot be listed, as a run's folder must be. load_weights can "
                 "read its newest step."
@@ -175,8 +175,8 @@ class Folder:
         """Points TensorFlow, and `load_weights`, at `newest`. Returns the new state."""
         lines = [f'model_checkpoint_path: "{_STEM}{newest}"']
         lines += [f'all_model_checkpoint_paths: "{_STEM}{step}"' for step in steps]
-        if self.store.is_remote:
-            lines.append(f"# Records {json.dumps(records)}")
+        if copied := self.store.worth_copying(json.dumps(records)):
+            lines.append(f"# Records {copied}")
         state = "\n".join([*lines, f"# Revision {secrets.token_hex(8)}\n"]).encode()
         name = location.STATE_FILE
         with self.store.changing(name), self.store.draft(name, durable=True) as draft:

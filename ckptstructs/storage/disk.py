@@ -34,18 +34,6 @@ def read_into(descriptor: int, buffers: Sequence[memoryview], offset: int) -> bo
     return True
 
 
-def read_from_cache(descriptor: int, buffer: memoryview, offset: int) -> bool:
-    """Fills the buffer from the page cache. Returns False if the disk would be needed."""
-    if not hasattr(os, "RWF_NOWAIT"):
-        return False
-    try:
-        return os.preadv(descriptor, [buffer], offset, os.RWF_NOWAIT) == len(buffer)
-    except OSError as error:
-        if isinstance(error, BlockingIOError) or mounts.is_unsupported(error):
-            return False
-        raise
-
-
 def flush(descriptor: int, folder: Path) -> None:
     """Waits until an open file or folder would survive a power cut.
 

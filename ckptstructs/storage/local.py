@@ -6,11 +6,12 @@ Readers take no lock: a file that is open stays readable when it is replaced.
 """
 
 import contextlib
+import itertools
 import os
 import shutil
-import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from ckptstructs import interrupts, threads
 from ckptstructs.storage import disk, locks
@@ -19,17 +20,16 @@ from ckptstructs.storage.store import (
     ReadableFile,
     Stat,
     not_shared_error,
+    open_existing,
     write_error,
 )
 
 _FLUSH_BYTES = 8 << 20
-# Of a file system whose times have fractions of a second.
-_LONGEST_TICK_NS = 50_000_000
+# A process may have only so many files open. Further ones are opened for each read.
+_MOST_HELD_OPEN = 256
 
 
 class LocalStore:
-    is_remote = False
-
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
@@ -42,6 +42,9 @@ class LocalStore:
     def has(self, name: str) -> bool:
         return (self._folder / name).is_file()
 
+    def has_folder(self, name: str) -> bool:
+        return (self._folder / name).is_dir()
+
     def stats(self) -> dict[str, Stat]:
         found = {}
         for name in self.names():
@@ -50,8 +53,21 @@ class LocalStore:
                 found[name] = Stat(stat.st_size, stat.st_mtime)
         return found
 
-    def fetch(self, wanted: Mapping[ReadableFile, Sequence[Range]]) -> None:
+    def open_some(self, names: Sequence[str], held: int) -> dict[str, ReadableFile]:
+        return open_existing(self, names[: max(0, _MOST_HELD_OPEN - held)], streams=1)
+
+    def pin(self, names: Iterable[str]) -> dict[str, ReadableFile]:
+        listed = list(itertools.islice(names, _MOST_HELD_OPEN + 1))
+        return {} if listed[_MOST_HELD_OPEN:] else self.open_some(listed, 0)
+
+    def fetch(self, wanted: Iterable[tuple[ReadableFile, Range]]) -> None:
         pass
+
+    def worth_copying(self, summary: str) -> str:
+        return ""
+
+    def affordable(self, chores: Sequence[Any]) -> Sequence[Any]:
+        return chores
 
     def forget(self) -> None:
         pass
@@ -79,11 +95,11 @@ class LocalStore:
         return locks.sole_writer(self._folder / lock)
 
     @contextlib.contextmanager
-    def changing(self, name: str) -> Iterator[None]:
+    def changing(self, name: str) -> Iterator[bool]:
         with locks.sole_writer(self._scratch(name, "lock")):
             # A crashed save may have left this.
             shutil.rmtree(self._scratch(name, "staging"), ignore_errors=True)
-            yield
+            yield True
 
     def is_changing(self, name: str) -> bool:
         return any(self._scratch(name, p).exists() for p in ("lock", "staging"))
@@ -109,30 +125,10 @@ class _ReadableFile:
         self._path = path
         self._file = open(path, "rb", buffering=0)  # noqa: SIM115
         stat = os.fstat(self._file.fileno())
-        self.size, self._changed_at = stat.st_size, stat.st_ctime_ns
-        self._written_at = stat.st_mtime_ns
-        # A write shows in that time only if the clock has ticked since the last one.
-        self._can_vouch = (
-            self._changed_at % 10**9 != 0
-            and time.time_ns() - self._changed_at > _LONGEST_TICK_NS
-        )
+        self.size, self._written_at = stat.st_size, stat.st_mtime_ns
 
     def read_into(self, buffers: Sequence[memoryview], offset: int) -> bool:
         return disk.read_into(self._file.fileno(), buffers, offset)
-
-    def reread_into(self, buffer: memoryview, offset: int) -> bool:
-        """Vouches for what has stayed in the page cache, of a file that nobody wrote to.
-
-        After one miss it vouches no more, since that has the system read ahead.
-        """
-        descriptor = self._file.fileno()
-        if not (
-            self._can_vouch
-            and disk.read_from_cache(descriptor, buffer, offset)
-            and os.fstat(descriptor).st_ctime_ns == self._changed_at
-        ):
-            self._can_vouch = False
-        return self._can_vouch
 
     def is_unchanged(self) -> bool:
         stat = os.fstat(self._file.fileno())

@@ -69,19 +69,20 @@ def _of_url(url: str, protocol: str, options: dict[str, Any]) -> Place:
 
 def store_of(place: Place) -> Store:
     """That of the folder in which `place` lies."""
-    if isinstance(place, Path) and not hasattr(place, "storage_options"):
+    if _is_local(place):
         return LocalStore(place.parent)
     from ckptstructs.storage.remote import RemoteStore
 
     return RemoteStore(place.parent)
 
 
-def is_on_the_web(place: Place) -> bool:
-    """Whether this is an HTTP URL.
+def _is_local(place: Place) -> bool:
+    return isinstance(place, Path) and not hasattr(place, "storage_options")
 
-    There, files can be read, but neither listed nor written.
-    """
-    return getattr(place, "protocol", "") in ("http", "https")
+
+def identity(place: Place) -> str:
+    """Text that is the same for all the ways to spell one file."""
+    return str(place.resolve() if _is_local(place) else place)
 
 
 def is_file(place: Place) -> bool:

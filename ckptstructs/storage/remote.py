@@ -9,20 +9,23 @@ import contextlib
 import errno
 import secrets
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 from ckptstructs import interrupts, threads
 from ckptstructs.errors import ArgumentError, ReplacedError, WriteError
-from ckptstructs.storage import disk, places
+from ckptstructs.storage import disk
 from ckptstructs.storage.progress import Meter
 from ckptstructs.storage.spool import Spool
 from ckptstructs.storage.store import (
     MOST_STREAMS,
     Range,
+    ReadableFile,
     Stat,
+    is_on_the_web,
     not_shared_error,
+    open_existing,
     write_error,
 )
 
@@ -48,7 +51,7 @@ def _asking(url: Any) -> Iterator[None]:
         raise
     except FileNotFoundError as error:
         # Over HTTP, fsspec reports every failure in this way.
-        cause = error.__cause__ if places.is_on_the_web(url) else None
+        cause = error.__cause__ if is_on_the_web(url) else None
         if cause and getattr(cause, "status", None) not in _GONE:
             raise OSError(errno.EIO, str(cause) or repr(cause), str(url)) from error
         raise FileNotFoundError(errno.ENOENT, str(error), str(url)) from error
@@ -64,8 +67,6 @@ def _asking(url: Any) -> Iterator[None]:
 
 
 class RemoteStore:
-    is_remote = True
-
     def __init__(self, folder: Any) -> None:
         """`folder` is a `UPath`."""
         self._folder, self._fs = folder, folder.fs
@@ -76,7 +77,7 @@ class RemoteStore:
         return sorted(self.stats())
 
     def stats(self) -> dict[str, Stat]:
-        if places.is_on_the_web(self._folder):
+        if is_on_the_web(self._folder):
             return {}
         try:
             with _asking(self._folder):
@@ -96,13 +97,31 @@ class RemoteStore:
         except FileNotFoundError:
             return False
 
+    def has_folder(self, name: str) -> bool:
+        return bool(RemoteStore(self._folder / name).names())
+
     def open(self, name: str) -> "_ReadableFile":
         return _ReadableFile(self._folder / name, self)
 
-    def fetch(self, wanted: Mapping[Any, Sequence[Range]]) -> None:
+    def open_some(self, names: Sequence[str], held: int) -> dict[str, ReadableFile]:
+        return open_existing(self, names, streams=MOST_STREAMS)
+
+    def pin(self, names: Iterable[str]) -> dict[str, ReadableFile]:
+        return {}
+
+    def worth_copying(self, summary: str) -> str:
+        return summary
+
+    def affordable(self, chores: Sequence[Any]) -> Sequence[Any]:
+        return chores[:1]
+
+    def fetch(self, wanted: Iterable[tuple[Any, Range]]) -> None:
+        by_file: dict[_ReadableFile, list[Range]] = {}
+        for file, part in wanted:
+            by_file.setdefault(file, []).append(part)
         blocks = [
             (file, at, min(BLOCK_BYTES, offset + size - at))
-            for file, ranges in wanted.items()
+            for file, ranges in by_file.items()
             for offset, size in self._spool.missing(file, ranges)
             for at in range(offset, offset + size, BLOCK_BYTES)
         ]
@@ -128,7 +147,7 @@ class RemoteStore:
 
         A bucket has no folders, and `makedirs` would make the bucket itself.
         """
-        if places.is_on_the_web(self._folder):
+        if is_on_the_web(self._folder):
             raise ArgumentError(f"Cannot save in {self._folder}: HTTP is for reading.")
 
     def delete(self, name: str) -> None:
@@ -146,8 +165,8 @@ class RemoteStore:
     def sole_writer(self, lock: str) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
-    def changing(self, name: str) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
+    def changing(self, name: str) -> contextlib.AbstractContextManager[bool]:
+        return contextlib.nullcontext(False)
 
     def is_changing(self, name: str) -> bool:
         return True
@@ -193,6 +212,7 @@ class _ReadableFile:
         if self._info["size"] is None:
             raise OSError(errno.EIO, "The server does not tell the size of", str(place))
         self.size: int = self._info["size"]
+        self._is_unconfirmed = False
 
     def download(self, offset: int, size: int) -> tuple[int, bytes]:
         """Returns bytes with their offset: a plain web server sends the whole file."""
@@ -209,6 +229,7 @@ class _ReadableFile:
             raise ReplacedError(
                 errno.ENOENT, "Replaced as it was read", str(self._place)
             ) from error
+        self._is_unconfirmed = True
         return (offset if len(data) == size else 0), data
 
     def read_into(self, buffers: Sequence[memoryview], offset: int) -> bool:
@@ -223,11 +244,11 @@ class _ReadableFile:
             buffer[:], rest = rest[: len(buffer)], rest[len(buffer) :]
         return True
 
-    def reread_into(self, buffer: memoryview, offset: int) -> bool:
-        return False
-
     def is_unchanged(self) -> bool:
-        return self.is_current()
+        """It makes a request only if something was downloaded since it last did."""
+        if self._is_unconfirmed:
+            self._is_unconfirmed = not self.is_current()
+        return not self._is_unconfirmed
 
     def is_current(self) -> bool:
         try:

@@ -2,14 +2,17 @@
 
 import contextlib
 import errno
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
-from typing import NamedTuple, Protocol
+from functools import partial
+from typing import NamedTuple, Protocol, TypeVar
 
+from ckptstructs import threads
 from ckptstructs.errors import ReplacedError, WriteError
 
 # An offset and a size.
 Range = tuple[int, int]
+_Chore = TypeVar("_Chore")
 
 
 class Stat(NamedTuple):
@@ -24,12 +27,6 @@ class ReadableFile(Protocol):
 
     def read_into(self, buffers: Sequence[memoryview], offset: int) -> bool:
         """Fills the buffers in turn. Returns False if the file ends first."""
-
-    def reread_into(self, buffer: memoryview, offset: int) -> bool:
-        """Fills the buffer with the very bytes that an earlier read of them gave.
-
-        Returns False if it cannot vouch for that. The buffer may then hold anything.
-        """
 
     def is_unchanged(self) -> bool:
         """Whether all that it has read is of one version, as far as the store tells."""
@@ -69,18 +66,15 @@ class Draft(Protocol):
 
 
 class Store(Protocol):
-    """One folder of files.
-
-    Attributes:
-        is_remote: Whether each request is slow, and nothing can be locked or renamed.
-    """
-
-    is_remote: bool
+    """One folder of files."""
 
     def names(self) -> list[str]: ...
 
     def has(self, name: str) -> bool:
         """Whether there is a file of that name."""
+
+    def has_folder(self, name: str) -> bool:
+        """Whether there is a subfolder of that name."""
 
     def stats(self) -> dict[str, Stat]:
         """Those of all its files."""
@@ -88,8 +82,23 @@ class Store(Protocol):
     def open(self, name: str) -> ReadableFile:
         """Raises FileNotFoundError if there is no such file."""
 
-    def fetch(self, wanted: Mapping[ReadableFile, Sequence[Range]]) -> None:
-        """Brings these bytes near, so that reading them, however often, needs no request."""
+    def open_some(self, names: Sequence[str], held: int) -> dict[str, ReadableFile]:
+        """Opens those that exist, or as many as it can beside `held` open ones."""
+
+    def pin(self, names: Iterable[str]) -> dict[str, ReadableFile]:
+        """Opens all that exist if that keeps them readable once replaced, or else none."""
+
+    def fetch(self, wanted: Iterable[tuple[ReadableFile, Range]]) -> None:
+        """Brings these bytes near, so that reading them, however often, needs no request.
+
+        A store whose bytes are near already does not look at `wanted`.
+        """
+
+    def worth_copying(self, summary: str) -> str:
+        """A summary of many files, or "" if reading each of them costs no request."""
+
+    def affordable(self, chores: Sequence[_Chore]) -> Sequence[_Chore]:
+        """As many chores of a few requests each as one save should take on."""
 
     def forget(self) -> None:
         """Drops all that was fetched."""
@@ -106,8 +115,11 @@ class Store(Protocol):
     def sole_writer(self, lock: str) -> AbstractContextManager[None]:
         """Keeps out others who ask for this lock, if the store has locks."""
 
-    def changing(self, name: str) -> AbstractContextManager[None]:
-        """The same for the files that go by `name`. It clears a crashed draft of theirs."""
+    def changing(self, name: str) -> AbstractContextManager[bool]:
+        """The same for the files that go by `name`. It clears a crashed draft of theirs.
+
+        It gives whether other writers are really kept out.
+        """
 
     def is_changing(self, name: str) -> bool:
         """Whether a change may be under way, or was when its process died."""
@@ -125,6 +137,25 @@ class Store(Protocol):
 
 
 MOST_STREAMS = 8
+
+
+def open_existing(
+    store: Store, names: Sequence[str], *, streams: int
+) -> dict[str, ReadableFile]:
+    """Opens those of these files that exist, so many at a time."""
+    found: dict[str, ReadableFile] = {}
+
+    def open_one(name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            found[name] = store.open(name)
+
+    try:
+        threads.run_queued([partial(open_one, name) for name in names], streams)
+    except BaseException:
+        for file in found.values():
+            file.close()
+        raise
+    return found
 
 
 def read_whole(store: Store, name: str) -> bytes:
@@ -153,3 +184,8 @@ def not_shared_error(name: str, folder: object) -> WriteError:
         f"another process wrote {name}, but it is not there. All must share the folder"
     )
     return write_error(OSError(errno.ENOENT, reason), folder)
+
+
+def is_on_the_web(place: object) -> bool:
+    """Whether this is an HTTP URL, where files can be neither listed nor written."""
+    return getattr(place, "protocol", "") in ("http", "https")

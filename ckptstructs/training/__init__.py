@@ -1,1 +1,1 @@
-"""Training runs that survive a crash."""
+"""Ties a run to Keras's `fit`."""

@@ -5,18 +5,18 @@ from collections.abc import Iterable
 from typing import Any, Literal
 
 from ckptstructs import errors
+from ckptstructs.adapters.keras import callback_states, fitting
+from ckptstructs.adapters.walk import check_root
 from ckptstructs.errors import ArgumentError
 from ckptstructs.formats.run_folder import Folder
-from ckptstructs.frameworks.keras import callback_states, fitting
-from ckptstructs.frameworks.walk import check_root
 from ckptstructs.graph import lookup
 from ckptstructs.graph.lookup import Selector
+from ckptstructs.runs.arguments import whole_number
+from ckptstructs.runs.keeper import Keeper
+from ckptstructs.runs.retention import Retention
+from ckptstructs.runs.run import Run
 from ckptstructs.storage import places
-from ckptstructs.training.arguments import whole_number
 from ckptstructs.training.fit_progress import FitProgress, Schedule
-from ckptstructs.training.keeper import Keeper
-from ckptstructs.training.retention import Retention
-from ckptstructs.training.run import Run
 
 _IF_NOT_NEW = "Another run is saving there. Give each its own folder."
 

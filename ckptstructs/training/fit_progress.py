@@ -7,19 +7,19 @@ from pathlib import Path
 from typing import Any
 
 from ckptstructs import errors
-from ckptstructs.errors import CheckpointError
-from ckptstructs.frameworks import generators
-from ckptstructs.frameworks.keras import (
+from ckptstructs.adapters import generators
+from ckptstructs.adapters.keras import (
     callback_states,
     fit_loop,
     fitting,
     running_values,
 )
+from ckptstructs.errors import CheckpointError
 from ckptstructs.matching.explain import HOW_TO_BUILD
-from ckptstructs.training.arguments import require_monitor, single_numbers
+from ckptstructs.runs.arguments import require_monitor, single_numbers
+from ckptstructs.runs.run import Run
 from ckptstructs.training.position import Position
 from ckptstructs.training.resuming import Moment, Resumption, with_moment
-from ckptstructs.training.run import Run
 from ckptstructs.training.signals import HeldSignals
 from ckptstructs.training.triggers import Triggers
 

@@ -6,18 +6,18 @@ from functools import partial
 from typing import Any
 
 from ckptstructs import errors
+from ckptstructs.adapters import generators, workers
+from ckptstructs.adapters.keras import callback_states, fitting, running_values
+from ckptstructs.adapters.keras.fit_loop import Loop
+from ckptstructs.adapters.python.states import Nested
+from ckptstructs.adapters.walk import BESIDE, USERS_STATE, Beside
 from ckptstructs.checkpoint.load import load_from
+from ckptstructs.distributed.teams import Talk
 from ckptstructs.errors import CheckpointError, MismatchError
 from ckptstructs.formats.run_records import Record
 from ckptstructs.formats.weights_file import WeightsFile
-from ckptstructs.frameworks import generators, workers
-from ckptstructs.frameworks.keras import callback_states, fitting, running_values
-from ckptstructs.frameworks.keras.fit_loop import Loop
-from ckptstructs.frameworks.python.states import Nested
-from ckptstructs.frameworks.walk import BESIDE, USERS_STATE, Beside
-from ckptstructs.teams import Talk
+from ckptstructs.runs.run import Run
 from ckptstructs.training.position import Position
-from ckptstructs.training.run import Run
 
 # What a file holds beside the model. A step at an epoch's end has just the first two.
 Moment = dict[str, Any]

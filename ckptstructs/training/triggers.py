@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from ckptstructs.teams import Team
+from ckptstructs.distributed.teams import Team
 from ckptstructs.training.signals import HeldSignals
 
 # A vote after every batch would slow a large job down.

@@ -13,7 +13,7 @@ from ckptstructs import (
     load_weights,
     save_weights,
 )
-from ckptstructs.frameworks.keras import hooks
+from ckptstructs.adapters.keras import hooks
 from tests.checkpoint import built_ins
 from tests.checkpoint.hooked import Counting, Glossary, Table
 from tests.support import (

@@ -4,10 +4,10 @@ import contextlib
 import errno
 import gc
 import itertools
+import mmap
 import os
 import signal
 import sys
-import time
 
 import numpy as np
 import pytest
@@ -15,9 +15,7 @@ import pytest
 from ckptstructs import CorruptCheckpointError, load_weights, save_weights, threads
 from ckptstructs.checkpoint import apply, collector
 from ckptstructs.checkpoint.receiving import Batch
-from ckptstructs.formats.bundle import spans
 from ckptstructs.graph.nodes import VariableNode
-from ckptstructs.storage import disk
 from tests.support import (
     BACKEND,
     Variable,
@@ -279,52 +277,22 @@ def test_a_load_in_any_mode_is_undone(mode, path, monkeypatch):
     assert_same(before, mode.values(layers[1]))
 
 
-def overwrite(data):
-    """Keeps the size and the time of modification, as a copying tool may."""
-    before = data.stat()
-    with data.open("r+b") as file:
-        file.seek(before.st_size // 2)
-        file.write(b"other bytes")
-    os.utime(data, ns=(before.st_atime_ns, before.st_mtime_ns))
-
-
-def evict(data):
-    with data.open("rb") as file:
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
 @pytest.mark.usefixtures("large")
-@pytest.mark.skipif(sys.platform != "linux", reason="Linux")
-@pytest.mark.every_case
-@pytest.mark.parametrize("event", [None, overwrite, evict])
-def test_only_cached_bytes_of_an_unchanged_file_skip_their_second_checksum(
-    event, path, monkeypatch
-):
-    source = {key: np.random.default_rng(0).random(1 << 17) for key in "abcde"}
-    target = {key: np.zeros(1 << 17) for key in source}
-    save_weights(source, path)
-    [data], real, summed = path.parent.glob("*.data*"), apply.Loading.apply, []
-    with data.open("rb") as file:
-        if not disk.read_from_cache(file.fileno(), memoryview(bytearray(1)), 0):
-            pytest.skip("This file system does not tell what is cached")
-    time.sleep(0.1)
+def test_a_write_through_a_mapping_between_the_passes_is_seen(path, monkeypatch):
+    """Such a write leaves the file's times alone, and its bytes in the page cache."""
+    save_weights({key: np.ones(1 << 17) for key in "abcde"}, path)
+    [data], real = path.parent.glob("*.data*"), apply.Loading.apply
+    with data.open("r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
+        middle = len(mapped) // 2
+        mapped[middle] = mapped[middle]
 
-    def second_pass(*arguments):
-        if event:
-            event(data)
-        crc = spans.crc
-        monkeypatch.setattr(spans, "crc", lambda *a: summed.append(1) or crc(*a))
-        real(*arguments)
+        def second_pass(*arguments):
+            mapped[middle] ^= 1
+            real(*arguments)
 
-    monkeypatch.setattr(apply.Loading, "apply", second_pass)
-
-    if event is overwrite:
+        monkeypatch.setattr(apply.Loading, "apply", second_pass)
         with pytest.raises(OSError, match="other bytes than the first"):
-            load_weights(target, path)
-    else:
-        load_weights(target, path)
-        np.testing.assert_equal(target, source)
-    assert bool(summed) == bool(event)
+            load_weights({key: np.zeros(1 << 17) for key in "abcde"}, path)
 
 
 def test_a_load_leaves_no_nodes_to_the_cycle_collector(path):

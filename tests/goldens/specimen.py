@@ -235,6 +235,7 @@ FILES = {
     "v1.pickle": write_pickle,
     "v1-folder": lambda path: fit_in_folder(path, epochs=3),
     "v2-folder": lambda path: fit_with_state(path, {"batches": 0}, stop_at=7),
+    "v2.pickle": write_pickle,
     "v2-own": write_run,
     "v2-towers": write_towers,
     "v2-state": lambda path: save_weights(new_state()[0], path, skip_frozen=True),

@@ -60,8 +60,9 @@ def test_stock_checkpoint():
 
 
 @needs_tensorflow
-def test_pickle():
-    owner, public, _ = pickle.loads((OWN_FOLDER / "v1.pickle").read_bytes())
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_pickle(version):
+    owner, public, _ = pickle.loads((OWN_FOLDER / f"{version}.pickle").read_bytes())
 
     assert_same(expected(owner.parts), owner.parts)
     assert public == {name: getattr(ckptstructs, name) for name in public}

@@ -235,7 +235,7 @@ def data_parallel(folder):
 
 def killed(folder):
     """One process dies at the given stage of a save."""
-    from ckptstructs import teams
+    from ckptstructs.distributed import teams
     from ckptstructs.formats.bundle import writer
 
     victim, stage = map(int, os.environ["KILL"].split())

@@ -17,7 +17,7 @@ from ckptstructs import (
     TrainingCheckpoint,
     load_weights,
 )
-from ckptstructs.frameworks.keras import fit_loop
+from ckptstructs.adapters.keras import fit_loop
 from tests.optional import tf
 from tests.support import BACKEND, KERAS_3, Net, dense, keras, needs_keras_3
 

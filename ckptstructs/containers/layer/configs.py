@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from ckptstructs.adapters import variables
+from ckptstructs.adapters.keras import active
+from ckptstructs.adapters.kinds import Kind, generation_of, kind_of
 from ckptstructs.formats.bundle import serialized
-from ckptstructs.frameworks import variables
-from ckptstructs.frameworks.keras import active
-from ckptstructs.frameworks.kinds import Kind, generation_of, kind_of
 from ckptstructs.graph import dtypes
 
 keras = active.module()

@@ -3,14 +3,14 @@
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
+from ckptstructs.adapters import anatomy
+from ckptstructs.adapters.kinds import LAYERS, Entries, HasEntries, Kind, kind_of
 from ckptstructs.containers.layer import configs, own_variables
 from ckptstructs.containers.layer.autograph import untraced
 from ckptstructs.containers.layer.uncalled import UncalledLayer
 from ckptstructs.containers.layer.wrapper import keras_saves, wrapper_for
 from ckptstructs.formats.bundle.keys import edge_name
 from ckptstructs.formats.entry_names import entry_name
-from ckptstructs.frameworks import anatomy
-from ckptstructs.frameworks.kinds import LAYERS, Entries, HasEntries, Kind, kind_of
 
 _Self = TypeVar("_Self", bound="ContainerLayer")
 

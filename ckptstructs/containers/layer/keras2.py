@@ -6,10 +6,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from ckptstructs.frameworks import variables
-from ckptstructs.frameworks.keras import active
-from ckptstructs.frameworks.kinds import LAYERS, Kind, kind_of
-from ckptstructs.frameworks.tensorflow import trackables
+from ckptstructs.adapters import variables
+from ckptstructs.adapters.keras import active
+from ckptstructs.adapters.kinds import LAYERS, Kind, kind_of
+from ckptstructs.adapters.tensorflow import trackables
 
 keras = active.module()
 # Holds the scope in which Keras rebuilds a shared object only once.

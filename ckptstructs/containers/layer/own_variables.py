@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from ckptstructs import errors
+from ckptstructs.adapters.kinds import Kind, kind_of
 from ckptstructs.formats.bundle import serialized
 from ckptstructs.formats.entry_names import entry_name
-from ckptstructs.frameworks.kinds import Kind, kind_of
 from ckptstructs.graph import dtypes
 from ckptstructs.graph.dtypes import DType
 
@@ -96,7 +96,7 @@ def _table_tensors(path: tuple[str, ...], stored: Any) -> dict[str, Any]:
 
 def _tables() -> Any:
     """TensorFlow's adapter, which is needed only once one of its objects is held."""
-    return importlib.import_module("ckptstructs.frameworks.tensorflow.trackables")
+    return importlib.import_module("ckptstructs.adapters.tensorflow.trackables")
 
 
 def _type_to_encode(tensor: Any) -> DType | None:

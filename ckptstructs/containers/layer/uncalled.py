@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from ckptstructs.adapters.keras import active
 from ckptstructs.containers.layer import own_variables
 from ckptstructs.containers.layer.autograph import untraced
-from ckptstructs.frameworks.keras import active
 
 if TYPE_CHECKING or active.generation() == 3:
     from ckptstructs.containers.layer.keras3.base import BaseLayer

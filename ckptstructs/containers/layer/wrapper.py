@@ -3,12 +3,12 @@
 import weakref
 from typing import Any
 
+from ckptstructs.adapters import anatomy
+from ckptstructs.adapters.keras import active
+from ckptstructs.adapters.kinds import LAYERS, STRUCTURES, Kind, is_module, kind_of
 from ckptstructs.containers.layer import own_variables
 from ckptstructs.containers.layer.uncalled import UncalledLayer
 from ckptstructs.formats.entry_names import entry_name
-from ckptstructs.frameworks import anatomy
-from ckptstructs.frameworks.keras import active
-from ckptstructs.frameworks.kinds import LAYERS, STRUCTURES, Kind, is_module, kind_of
 
 
 def is_member(value: Any) -> bool:

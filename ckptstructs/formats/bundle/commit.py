@@ -15,6 +15,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 
 from ckptstructs import errors, threads
+from ckptstructs.distributed.teams import ALONE, Talk
 from ckptstructs.errors import CheckpointError, ReplacedError
 from ckptstructs.formats.bundle import files, index, writer
 from ckptstructs.formats.bundle.wire import Malformed
@@ -22,7 +23,6 @@ from ckptstructs.formats.bundle.writer import ShardWriter, Tensor
 from ckptstructs.storage import places
 from ckptstructs.storage.places import Place
 from ckptstructs.storage.store import MOST_STREAMS, Draft, Store
-from ckptstructs.teams import ALONE, Talk
 
 # Far more shards than any job writes, and few enough for TensorFlow's 32 bits.
 _RANDOM_COUNTS = range(10**8, 10**9)
@@ -58,10 +58,10 @@ def write(
         talk.meet(written)
         return
     store.make(durable=durable)
-    with store.changing(name):
+    with store.changing(name) as is_sole_writer:
         data = files.data_names(store.names() if names is None else names, name)
         replaced = _clear_stale_data(store, name, data)
-        is_random = store.is_remote or talk.size > 1
+        is_random = talk.size > 1 or not is_sole_writer
         counts = iter(_drawn, None) if is_random else itertools.count(busy)
         count = talk.tell(next(n for n in counts if n not in data and n != replaced))
         with store.draft(name, durable=durable, size=sum(sizes)) as draft:

@@ -3,19 +3,14 @@
 import contextlib
 import errno
 import re
-import threading
 from collections.abc import Iterable, Iterator
-from functools import partial
 
-from ckptstructs import threads
 from ckptstructs.errors import ReplacedError
 from ckptstructs.formats.bundle import index, table
 from ckptstructs.formats.bundle.wire import Malformed
-from ckptstructs.storage.store import MOST_STREAMS, ReadableFile, Store
+from ckptstructs.storage.store import ReadableFile, Store
 
 DATA_SUFFIX = r"\.data-\d{5,}-of-(\d{5,})"
-# A process may have only so many files open. Further shards are opened for each read.
-_MOST_HELD_OPEN = 256
 
 
 def index_name(name: str) -> str:
@@ -55,13 +50,12 @@ class Version:
 
     def __init__(self, store: Store, name: str) -> None:
         self.store, self._name = store, name
-        self._lock = threading.Lock()
         while True:
             self._opened = contextlib.ExitStack()
             with self._opened, contextlib.suppress(ReplacedError):
                 self._open()
-                # A remote store has opened no data yet, and each request is slow.
-                if store.is_remote or self._index_file.is_current():
+                # With nothing pinned, there is nothing that could be of another version.
+                if not self._held or self._index_file.is_current():
                     self._opened = self._opened.pop_all()
                     return
 
@@ -72,15 +66,14 @@ class Version:
     def _open(self) -> None:
         self._index_file = self.store.open(index_name(self._name))
         self._opened.callback(self._index_file.close)
-        self._held: dict[int, ReadableFile] = {}
+        self._held: dict[str, ReadableFile] = {}
         try:
             self.index = read_index(self._index_file)
             self.header = index.header(self.index)
         except Malformed:
             self._refuse_if_replaced()
             raise
-        if self.header.shards <= _MOST_HELD_OPEN and not self.store.is_remote:
-            self.hold(range(self.header.shards))
+        self._keep(self.store.pin(map(self.name_of, range(self.header.shards))))
 
     def name_of(self, shard: int) -> str:
         return data_name(self._name, shard, self.header.shards)
@@ -90,26 +83,19 @@ class Version:
 
         Not every shard has to exist. That is damage only if a tensor is in it.
         """
-        new = [n for n in shards if n not in self._held and 0 <= n < self.header.shards]
-        if not self.store.is_remote:
-            del new[_MOST_HELD_OPEN - len(self._held) :]
-        jobs = [partial(self._hold, shard) for shard in new]
-        threads.run_queued(jobs, MOST_STREAMS if self.store.is_remote else 1)
+        names = (self.name_of(n) for n in shards if 0 <= n < self.header.shards)
+        if new := [name for name in names if name not in self._held]:
+            self._keep(self.store.open_some(new, len(self._held)))
 
-    def _hold(self, shard: int) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            file = self.store.open(self.name_of(shard))
-            with self._lock:
-                self._held[shard] = file
-                self._opened.callback(file.close)
-
-    def if_held(self, shard: int) -> ReadableFile | None:
-        return self._held.get(shard)
+    def _keep(self, opened: dict[str, ReadableFile]) -> None:
+        self._held |= opened
+        for file in opened.values():
+            self._opened.callback(file.close)
 
     @contextlib.contextmanager
     def shard(self, shard: int) -> Iterator[ReadableFile]:
         with contextlib.ExitStack() as opened:
-            file = self._held.get(shard)
+            file = self._held.get(self.name_of(shard))
             if file is None and 0 <= shard < self.header.shards:
                 with contextlib.suppress(FileNotFoundError):
                     file = self.store.open(self.name_of(shard))

@@ -44,8 +44,7 @@ def lost_index_error(prefix: Place) -> CorruptCheckpointError:
 
 def prefix_to_write(path: PathLike) -> Place:
     given = places.resolve(path)
-    is_remote = places.store_of(given).is_remote
-    is_folder = bool(places.names_in(given)) if is_remote else given.is_dir()
+    is_folder = places.store_of(given).has_folder(given.name)
     if (
         places.text_of(path).endswith("/")
         or not given.name

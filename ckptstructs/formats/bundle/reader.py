@@ -38,8 +38,6 @@ from ckptstructs.storage.store import Range, ReadableFile
 _WITH_LENGTHS = (dtypes.STRING, dtypes.VARIANT)
 # A protocol buffer cannot be larger.
 _MOST_TEXT_BYTES = 2 << 30
-# From this many bytes on, it pays to avoid a second checksum.
-_LARGE = 256 << 10
 
 
 # A tensor's key and entry, and the array to fill, or None if it is only to be checked.
@@ -52,8 +50,6 @@ class Reader(WeightsFile):
     def __init__(self, prefix: Place) -> None:
         self.name, self._prefix = str(prefix), prefix
         self._shard_sizes: dict[int, int] = {}
-        # The large tensors that have been checked, with the open file that each was in.
-        self._intact: dict[Entry, ReadableFile | None] = {}
         self._store = places.store_of(prefix)
         try:
             self._version = files.Version(self._store, prefix.name)
@@ -81,8 +77,7 @@ class Reader(WeightsFile):
 
     def graph(self, layer_classes: Collection[str] = ()) -> FileGraph:
         texts = [key for key in (GRAPH_KEY, NOTES_KEY) if key in self._entries]
-        if self._store.is_remote:
-            self._download(self._stored(texts))
+        self._download(self._stored(texts))
         return decode.file_graph(self, layer_classes)
 
     def as_process(self, rank: int, size: int) -> tuple[int, Collection[str]]:
@@ -114,8 +109,7 @@ class Reader(WeightsFile):
         for key, some in wanted.items():
             if some is not None:
                 requests += [(key, e, None) for e in self._slices(key, some).values()]
-        is_remote = self._store.is_remote
-        self._download([*requests, *self._stored(list(into) if is_remote else [])])
+        self._download([*requests, *self._stored(list(into))])
         self.read_into(list(into), list(into.values()))
         self._fetch(requests)
 
@@ -223,14 +217,15 @@ class Reader(WeightsFile):
     def _download(self, requests: Sequence[_Request]) -> None:
         """Opens the files that hold these and, from a remote store, fetches the bytes."""
         self._version.hold({entry.shard for _, entry, _ in requests})
-        if not self._store.is_remote:
-            return
-        self._check_sizes(requests)
-        wanted: dict[ReadableFile, list[Range]] = {}
-        for _, entry, _ in requests:
+        self._store.fetch(self._ranges(requests))
+
+    def _ranges(
+        self, requests: Sequence[_Request]
+    ) -> Iterator[tuple[ReadableFile, Range]]:
+        for key, entry, _ in requests:
+            self._check_size(key, entry)
             with self._version.shard(entry.shard) as file:
-                wanted.setdefault(file, []).append((entry.offset, entry.size))
-        self._store.fetch(wanted)
+                yield file, (entry.offset, entry.size)
 
     def _fetch(self, requests: list[_Request]) -> None:
         plain = []
@@ -266,9 +261,7 @@ class Reader(WeightsFile):
 
     def _read_plain(self, requests: Sequence[_Request]) -> None:
         for shard, group in itertools.groupby(requests, lambda r: r[1].shard):
-            together = [r for r in group if r[1].size < _LARGE or not self._reread(*r)]
-            if not together:
-                continue
+            together = list(group)
             wanted = [
                 (
                     entry.offset,
@@ -281,18 +274,10 @@ class Reader(WeightsFile):
             for (key, entry, _), checksum in zip(together, found, strict=True):
                 if checksum != entry.checksum:
                     raise self._wrong_bytes(key, entry, "its checksum fails in")
-                if entry.size >= _LARGE:
-                    self._intact[entry] = self._version.if_held(shard)
         if self._version.header.byte_order != sys.byteorder:
             for _, _, array in requests:
                 if array is not None:
                     array.byteswap(inplace=True)
-
-    def _reread(self, key: str, entry: Entry, array: Array | None) -> bool:
-        """Fills the array with bytes that have passed their checksum, if they are at hand."""
-        if array is None or not (file := self._intact.get(entry)):
-            return False
-        return file.reread_into(self._bytes(key, array), entry.offset)
 
     def _bytes(self, key: str, array: Array) -> memoryview:
         if array.dtype.hasobject:

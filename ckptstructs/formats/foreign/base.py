@@ -15,7 +15,7 @@ from ckptstructs.graph.dtypes import Array, Spec
 from ckptstructs.graph.nodes import check_count
 from ckptstructs.storage import places
 from ckptstructs.storage.places import Place
-from ckptstructs.storage.store import Range, ReadableFile
+from ckptstructs.storage.store import ReadableFile
 from ckptstructs.storage.stream import Stream
 
 MOST_TEXT_BYTES = 100 << 20
@@ -150,12 +150,10 @@ class ForeignFile(WeightsFile):
         With no checksums, this only finds out that the tensors can be read.
         """
         self.check_sizes(keys)
-        wanted: dict[ReadableFile, list[Range]] = {}
+        wanted = []
         for key in keys:
             if isinstance(at := self._sources[key], Extent):
-                wanted.setdefault(at.file, []).append(
-                    (at.offset, self.tensors[key].size)
-                )
+                wanted.append((at.file, (at.offset, self.tensors[key].size)))
             else:
                 self._decoded(key, at)
         self.store.fetch(wanted)
@@ -187,14 +185,7 @@ class ForeignFile(WeightsFile):
                     raise self._cut_short(key)
 
         threads.run_in_shares(read, plain, [len(buffer) for _, _, buffer in plain])
-        if not self.store.is_remote:  # There, `check` has fetched one version.
-            self._check_version()
-
-    def read(self, key: str) -> Array:
-        array = super().read(key)
-        if self.store.is_remote:
-            self._check_version()
-        return array
+        self._check_version()
 
     def read_text(self, key: str) -> bytes:
         return bytes(self.read(key).item())

@@ -29,8 +29,8 @@ class Contents:
     def __init__(self, owner: ForeignFile, stream: Stream) -> None:
         self._owner, self._stream = owner, stream
         self.groups: list[str] = []
-        if owner.store.is_remote:  # Its description is scattered all over it.
-            owner.store.fetch({stream.file: [(stream.start, stream.size)]})
+        # Its description is scattered all over it.
+        owner.store.fetch([(stream.file, (stream.start, stream.size))])
         with owner.parsing("its HDF5"):
             self._file = h5py.File(io.BufferedReader(stream, _BUFFER_BYTES), "r")
             owner.resources.callback(self._file.close)

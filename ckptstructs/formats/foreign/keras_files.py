@@ -65,7 +65,7 @@ class Archive(_KerasFile):
 
     def _list_tensors(self) -> None:
         stream = self.open(self.place.name)
-        self.store.fetch({stream.file: [(0, stream.size)]})
+        self.store.fetch([(stream.file, (0, stream.size))])
         with self.parsing("its zip", zipfile.BadZipFile):
             self._zip = self.resources.enter_context(zipfile.ZipFile(stream))
             members = {m.filename: m for m in self._zip.infolist() if not m.is_dir()}

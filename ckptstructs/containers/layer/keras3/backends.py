@@ -5,7 +5,7 @@ from typing import Any
 import keras
 from keras.src.backend.common.stateless_scope import get_stateless_scope
 
-from ckptstructs.frameworks.kinds import LAYERS, Kind, kind_of
+from ckptstructs.adapters.kinds import LAYERS, Kind, kind_of
 
 
 class Stateless(keras.Layer):  # type: ignore[misc]

@@ -7,10 +7,10 @@ import keras
 from keras.src.backend.common import global_state
 from keras.src.saving.serialization_lib import ObjectSharingScope
 
+from ckptstructs.adapters import variables
+from ckptstructs.adapters.keras import active
+from ckptstructs.adapters.kinds import LAYERS, Kind, kind_of
 from ckptstructs.containers.layer.keras3 import backends, model_metrics, proxies
-from ckptstructs.frameworks import variables
-from ckptstructs.frameworks.keras import active
-from ckptstructs.frameworks.kinds import LAYERS, Kind, kind_of
 
 if TYPE_CHECKING or active.backend() == "tensorflow":
     from ckptstructs.containers.layer.keras3.on_tensorflow import (

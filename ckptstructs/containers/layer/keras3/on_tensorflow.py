@@ -7,9 +7,9 @@ from typing import Any
 import tensorflow as tf
 from keras.src.backend.common.stateless_scope import get_stateless_scope
 
+from ckptstructs.adapters.tensorflow import trackables, views
 from ckptstructs.containers.layer.keras3 import tf_checkpoints
 from ckptstructs.containers.layer.keras3.backends import Stateless
-from ckptstructs.frameworks.tensorflow import trackables, views
 
 
 class _RawVariables(Sequence[Any]):

@@ -6,10 +6,10 @@ from typing import Any
 
 from keras.src.backend.common import global_state, variables
 
-from ckptstructs.frameworks import anatomy
-from ckptstructs.frameworks.kinds import LAYERS, Kind, kind_of
-from ckptstructs.frameworks.tensorflow import views
-from ckptstructs.frameworks.tensorflow.trackables import Trackable
+from ckptstructs.adapters import anatomy
+from ckptstructs.adapters.kinds import LAYERS, Kind, kind_of
+from ckptstructs.adapters.tensorflow import views
+from ckptstructs.adapters.tensorflow.trackables import Trackable
 
 _PENDING = "_self_unconditional_deferred_dependencies"
 

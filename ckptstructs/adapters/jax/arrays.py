@@ -1,0 +1,268 @@
+"""Keras variables on JAX. Arrays never change, so a load replaces them."""
+
+import functools
+import itertools
+import math
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.core
+import numpy as np
+
+from ckptstructs.adapters.backend import Action, Backend, Incoming
+from ckptstructs.adapters.held import HeldArray
+from ckptstructs.adapters.spread import Share, Spread
+from ckptstructs.adapters.variables import dtype_of, has_own_assign
+from ckptstructs.graph import dtypes, regions
+from ckptstructs.graph.dtypes import Array, Shape, Spec
+from ckptstructs.graph.regions import Region
+
+# On a CPU, JAX takes over memory that is aligned to this, and copies any other.
+_ALIGNMENT = 64
+# Smaller arrays share one allocation, which lasts as long as any of them does.
+_SHARED_BELOW_BYTES = 16 << 10
+# What `device_put` ends in, without the checks that take five sixths of its time.
+_put_directly = getattr(
+    sys.modules.get("jaxlib.xla_client"), "batched_device_put", None
+)
+_abstract = functools.lru_cache(maxsize=1024)(jax.core.ShapedArray)
+
+
+# A sharding, and whether the array is committed to it. One that is not follows the others
+# in a computation to their device.
+_Place = tuple[Any, bool]
+
+
+class _Jax(Backend):
+    def read(self, variables: Sequence[Any]) -> list[Array]:
+        values = [variable._value for variable in variables]
+        # JAX keeps a host copy for as long as its array lives, so ask a short-lived twin.
+        twins = {
+            n: _twin(v)
+            for n, v in enumerate(values)
+            if not _is_in_host_memory(v.sharding)
+        }
+        for twin in twins.values():
+            twin.copy_to_host_async()
+        return [np.asarray(twins.get(n, value)) for n, value in enumerate(values)]
+
+    def receive(self, variables: Sequence[Any], specs: Sequence[Spec]) -> Incoming:
+        arrays = _aligned(specs)
+
+        def assign() -> None:
+            places = [_place_of(variable._value) for variable in variables]
+            for variable, value in zip(variables, _put(arrays, places), strict=True):
+                if has_own_assign(variable):
+                    variable.assign(value)
+                else:  # `assign` would undo a sharding set by hand.
+                    variable._value = value
+
+        return Incoming(arrays, assign)
+
+    def keep(self, variables: Sequence[Any]) -> Action:
+        on_host, others = [], []
+        for variable in variables:
+            if _is_alone_on_cpus() or _is_on_cpus(variable._value.sharding):
+                on_host.append((variable, variable._value))
+            else:
+                others.append(variable)
+        arrays, places = self.read(others), [_place_of(v._value) for v in others]
+
+        def restore() -> None:
+            for variable, value in on_host:
+                variable._value = value
+            for variable, array, place in zip(others, arrays, places, strict=True):
+                [variable._value] = _put([array], [place])
+
+        return restore
+
+    def runs_own_code(self, variable: Any) -> bool:
+        return has_own_assign(variable)
+
+
+class _Global(Spread):
+    def share(self, variable: Any) -> Share:
+        return _layout(variable._value.sharding, variable._value.shape)[0]
+
+    def read_regions(self, variable: Any, wanted: Sequence[Region]) -> list[Array]:
+        value = variable._value
+        region_of = _layout(value.sharding, value.shape)[1]
+        if value.is_fully_replicated:  # With one device, JAX cannot list its shards.
+            held = dict.fromkeys(wanted, value.addressable_data(0))
+        else:
+            held = {region_of[s.device]: s.data for s in value.addressable_shards}
+        return _JAX.read([HeldArray(held[region]) for region in wanted])
+
+    def receive_share(self, variable: Any) -> Incoming:
+        sharding, shape = variable._value.sharding, variable._value.shape
+        share, region_of = _layout(sharding, shape)
+        dtype = dtype_of(variable)
+        specs = [Spec(dtype, regions.shape_of(region)) for region in share]
+        arrays = dict(zip(share, _aligned(specs), strict=True))
+
+        def assign() -> None:
+            # Devices that took over one and the same memory would each train in it.
+            unused = dict(arrays)
+            parts = [
+                unused.pop(r) if r in unused else arrays[r].copy()
+                for r in region_of.values()
+            ]
+            places = [(jax.sharding.SingleDeviceSharding(d), True) for d in region_of]
+            variable._value = jax.make_array_from_single_device_arrays(
+                shape, sharding, _put(parts, places)
+            )
+
+        return Incoming(list(arrays.values()), assign)
+
+
+@functools.lru_cache(maxsize=1024)
+def _layout(sharding: Any, shape: Shape) -> tuple[Share, dict[Any, Region]]:
+    """This process's share, and the region on each of its devices."""
+    holders: dict[Region, set[int]] = {}
+    region_of, own = {}, sharding.addressable_devices
+    for device, index in sharding.devices_indices_map(shape).items():
+        axes = zip(index, shape, strict=True)
+        region = tuple(axis.indices(size)[:2] for axis, size in axes)
+        holders.setdefault(region, set()).add(device.process_index)
+        if device in own:
+            region_of[device] = region
+    held = sorted(set(region_of.values()))
+    return {region: tuple(sorted(holders[region])) for region in held}, region_of
+
+
+@functools.lru_cache(maxsize=1024)
+def is_whole_everywhere(sharding: Any, shape: Shape) -> bool:
+    share, everyone = _layout(sharding, shape)[0], jax.process_count()
+    is_whole = sum(map(regions.count, share)) == math.prod(shape)
+    return is_whole and all(len(holders) == everyone for holders in share.values())
+
+
+_JAX, _GLOBAL = _Jax(), _Global()
+
+
+def backend_for(variable: Any) -> Backend | None:
+    value = variable._value
+    dtype = dtypes.named(variable._dtype).numpy
+    if not (isinstance(value, jax.Array) and value.dtype == dtype):
+        return None
+    return _JAX if _is_alone_on_cpus() or value.is_fully_addressable else _GLOBAL
+
+
+def to_numpy(value: Any) -> tuple[str, Array]:
+    """What sort of array it is, and its values. A random key is of its generator's sort."""
+    sort = "jax"
+    if _is_key(value):
+        sort = f"jax key {jax.random.key_impl(value)}"
+        value = jax.random.key_data(value)
+    if not value.is_fully_addressable:
+        return sort, _GLOBAL.read([HeldArray(value)])[0]
+    return sort, np.asarray(
+        value if _is_in_host_memory(value.sharding) else _twin(value)
+    )
+
+
+def from_numpy(sort: str, array: Array, like: Any) -> Any:
+    """Makes a JAX array.
+
+    On the devices of `like`, if that is a JAX array that this one can be laid out as.
+    """
+    if isinstance(like, jax.Array) and _is_key(like):
+        like = jax.random.key_data(like)
+    if isinstance(like, jax.Array) and (
+        like.shape == array.shape or len(like.devices()) == 1
+    ):
+        array = array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
+        [value] = _put([array], [_place_of(like)])
+    else:
+        value = jax.device_put(array)
+    generator = sort.removeprefix("jax key ")
+    return value if sort == "jax" else jax.random.wrap_key_data(value, impl=generator)
+
+
+def _is_key(value: Any) -> bool:
+    return bool(jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key))
+
+
+@functools.lru_cache
+def _is_on_cpus(sharding: Any) -> bool:
+    return all(device.platform == "cpu" for device in sharding.device_set)
+
+
+@functools.cache
+def _is_alone_on_cpus() -> bool:
+    """Spares a question to each array. It cannot change once an array exists."""
+    return bool(jax.process_count() == 1 and jax.default_backend() == "cpu")
+
+
+@functools.lru_cache
+def _is_in_host_memory(sharding: Any) -> bool:
+    """Whether NumPy can see all of an array with this sharding, without a copy."""
+    return bool(sharding.is_fully_replicated) and _is_on_cpus(sharding)
+
+
+def _twin(value: Any) -> Any:
+    shards = [shard.data for shard in value.addressable_shards]
+    return jax.make_array_from_single_device_arrays(value.shape, value.sharding, shards)
+
+
+def _place_of(value: Any) -> _Place:
+    return value.sharding, value._committed
+
+
+def _aligned(specs: Sequence[Spec]) -> list[Array]:
+    sizes = [spec.size + -spec.size % _ALIGNMENT for spec in specs]
+    shared = _aligned_bytes(sum(n for n in sizes if n < _SHARED_BELOW_BYTES))
+    arrays, used = list[Array](), 0
+    for spec, size in zip(specs, sizes, strict=True):
+        if size < _SHARED_BELOW_BYTES:
+            arrays.append(np.ndarray(spec.shape, spec.dtype.numpy, shared, used))
+            used += size
+        else:
+            arrays.append(
+                np.ndarray(spec.shape, spec.dtype.numpy, _aligned_bytes(size))
+            )
+    return arrays
+
+
+def _aligned_bytes(size: int) -> Array:
+    memory = np.empty(size + _ALIGNMENT, "u1")
+    return memory[-memory.ctypes.data % _ALIGNMENT :]
+
+
+def _put(arrays: Sequence[Array], places: Sequence[_Place]) -> list[Any]:
+    """Puts arrays on their devices.
+
+    JAX may keep the memory of `arrays`, so it must never be used again.
+    """
+    values: list[Any] = []
+    for place, alike in itertools.groupby(places):
+        put = _put_at(arrays[len(values) : len(values) + len(list(alike))], place)
+        if not _is_in_host_memory(place[0]):
+            # Waiting bounds the memory in flight, and raises a failed transfer here.
+            put = [value.block_until_ready() for value in put]
+        values += put
+    return values
+
+
+def _put_at(arrays: Sequence[Array], place: _Place) -> Any:
+    sharding, is_committed = place
+    if len(sharding.device_set) > 1:
+        # `device_put` would compare the values with those of every other process.
+        return [
+            jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+            for array in arrays
+        ]
+    [device] = devices = list(sharding.device_set)
+    if _put_directly and type(sharding) is jax.sharding.SingleDeviceSharding:
+        return [
+            _put_directly(
+                _abstract(a.shape, a.dtype), sharding, [a], devices, is_committed
+            )
+            for a in arrays
+        ]
+    if is_committed:
+        return jax.device_put(arrays, sharding)
+    with jax.default_device(device):
+        return jax.device_put(arrays)

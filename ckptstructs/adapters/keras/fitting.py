@@ -1,0 +1,91 @@
+"""The hooks into `fit` that resuming needs, on either Keras."""
+
+import json
+from typing import Any
+
+from ckptstructs.adapters.keras import active
+from ckptstructs.adapters.kinds import Kind
+from ckptstructs.adapters.walk import Walk
+from ckptstructs.graph.traversal import reach, tensors_among
+
+keras = active.module()
+
+
+class Callback(keras.callbacks.Callback):  # type: ignore[misc, name-defined]
+    def __init__(self) -> None:
+        super().__init__()
+        # Otherwise Keras 2 waits for the device after every batch, to convert the logs.
+        self._supports_tf_logs = True
+
+
+class _Keras2State:
+    def __init__(self, epoch: int) -> None:
+        self._epoch = epoch
+
+    def maybe_load_initial_counters_from_ckpt(self, *_: Any, **__: Any) -> Any:
+        return self._epoch, 0
+
+    def maybe_load_initial_epoch_from_ckpt(self, *_: Any, **__: Any) -> int:
+        return self._epoch
+
+
+def start_at_epoch(model: Any, epoch: int | None) -> None:
+    """Overrides `initial_epoch` for every `fit`, until this is called with None."""
+    if active.generation() == 3:
+        model._initial_epoch = epoch
+    else:
+        model._training_state = None if epoch is None else _Keras2State(epoch)
+
+
+def build_config(model: Any) -> Any:
+    """The model's build config as JSON holds it, or None if it has no such config."""
+    try:
+        return json.loads(json.dumps(model.get_build_config(), default=list))
+    except (TypeError, ValueError):
+        return None
+
+
+def is_built(model: Any) -> bool:
+    return all(layer.built for layer in Walk(model).objects_of(Kind.LAYER))
+
+
+def count_weights(model: Any) -> int:
+    """Counts a model's weights.
+
+    Without the optimizers' state, which a load builds by itself.
+    """
+    walk = Walk(model)
+    return len(tensors_among(reach(walk.root, walk.of_kind(Kind.OPTIMIZER))))
+
+
+def rebuild(model: Any, config: Any) -> None:
+    if _has_own_rebuild(model):
+        model.build_from_config(config)
+    else:
+        _trace(model, config)
+
+
+def can_rebuild(model: Any) -> bool:
+    config = build_config(model)
+    return config is not None and (_has_own_rebuild(model) or _trace(model, config))
+
+
+def _has_own_rebuild(model: Any) -> bool:
+    return type(model).build_from_config is not keras.Model.build_from_config
+
+
+def _trace(model: Any, config: Any) -> bool:
+    """Builds the model, if its config says enough, without running it on any data.
+
+    Keras's `build_from_config` would pass over sublayers if the model has a `build`,
+    and cannot be tried out on a model that is built already.
+    """
+    shapes = (config or {}).get("input_shape")
+    # On the other backends, `fit` has built the model before any callback runs.
+    if shapes is None or active.backend() != "tensorflow":
+        return False
+    from ckptstructs.adapters.tensorflow.tracing import can_trace
+
+    # The config has the inputs' shapes, but not their type.
+    dtypes = (keras.backend.floatx(), "int32", "string")
+    return any(can_trace(model, shapes, dtype) for dtype in dtypes)

@@ -1,0 +1,148 @@
+"""Adds to a walk's nodes what Keras's own files go by: classes, names and positions."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from ckptstructs.adapters.keras import hooks, labelling, layers
+from ckptstructs.adapters.keras.stored_hooks import StoredByHooks
+from ckptstructs.adapters.kinds import Kind
+from ckptstructs.adapters.walk import Walk
+from ckptstructs.graph import labels, lookup
+from ckptstructs.graph.nodes import (
+    LayerNode,
+    Node,
+    StackNode,
+    StateNode,
+    VariableNode,
+)
+from ckptstructs.graph.schemes import HOOKS, Scheme
+from ckptstructs.graph.wiring import Call, common_settings
+
+_NAMED = (Kind.LAYER, Kind.CONTAINER, Kind.METRIC)
+_STRUCTURES = (Kind.SEQUENCE, Kind.DICT)
+
+
+def describe(live: Walk, scheme: Scheme) -> None:
+    for node in live.nodes:
+        if type(node) is Node and live.kind(node) is not Kind.SEED_GENERATOR:
+            node.__class__ = LayerNode
+    listed = [node for node in live.nodes if isinstance(node, LayerNode)]
+    for node in listed:
+        _describe_one(live, node, scheme)
+    owned = {variable for node in listed for variable in node.stored_as.values()}
+    for node in listed if scheme is not Scheme.KERAS_3 else ():
+        loose = {
+            name: child
+            for name, child in node.children.items()
+            if isinstance(child, VariableNode) and child not in owned
+        }
+        node.stored_as = {**node.stored_as, **{f".{n}": v for n, v in loose.items()}}
+
+
+def _describe_one(live: Walk, node: LayerNode, scheme: Scheme) -> None:
+    value, kind = live.objects[node], live.kind(node)
+    node.is_live = True
+    if kind in _NAMED:
+        node.label = labelling.of_layer(value)
+        node.family = labels.family_of(type(value).__name__)
+    elif kind in _STRUCTURES and scheme is Scheme.KERAS_3:
+        node.family = "container"
+    is_container = kind is Kind.CONTAINER
+    node.is_keyed = kind is Kind.DICT or (is_container and hasattr(value, "keys"))
+    node.is_ordered = (
+        kind is Kind.SEQUENCE
+        or isinstance(node, StackNode)
+        or (is_container and not node.is_keyed)
+        or (kind is Kind.LAYER and layers.is_stock(value))
+    )
+    node.sublayers = _sublayers(live, node)
+    if kind in (Kind.LAYER, Kind.METRIC) and scheme is Scheme.KERAS_3:
+        _note_what_is_stored(live, node, value)
+    elif kind is Kind.LAYER:
+        own = filter(None, map(live.node_of, layers.own_variables(value)))
+        node.stored_as = {str(position): found for position, found in enumerate(own)}
+    if isinstance(node, StackNode):
+        node.wiring = [_as_in_a_config(live, call) for call in node.wiring]
+
+
+def _sublayers(live: Walk, node: LayerNode) -> list[LayerNode]:
+    if live.kind(node) is not Kind.LAYER:
+        return [
+            child for child in node.children.values() if isinstance(child, LayerNode)
+        ]
+    found = list(dict.fromkeys(_nearest_layers(live, node, {node})))
+    if node.is_model:
+        order = {id(layer): n for n, layer in enumerate(live.objects[node].layers)}
+        found.sort(key=lambda layer: order.get(id(live.objects[layer]), len(order)))
+    return found
+
+
+def _nearest_layers(live: Walk, node: Node, seen: set[Node]) -> Iterator[LayerNode]:
+    for child in node.children.values():
+        if isinstance(child, LayerNode) and child not in seen:
+            seen.add(child)
+            if live.kind(child) in _STRUCTURES:
+                yield from _nearest_layers(live, child, seen)
+            elif live.kind(child) is not Kind.METRIC:
+                yield child
+
+
+def _note_what_is_stored(live: Walk, node: LayerNode, owner: Any) -> None:
+    """Asks the layer, since its class decides which variable gets which number."""
+    if layers.traits(type(owner)).wraps_torch:
+        names = owner.module.state_dict()
+        found = {name: lookup.find(node, name.replace(".", "/")) for name in names}
+        node.stored_as = {name: inner for name, inner in found.items() if inner}
+        return
+    store: dict[str, Any] = {}
+    is_hooked = hooks.loads_itself(owner)
+    if node.is_built and hasattr(owner, "save_own_variables"):
+        hooks.store_if_possible(owner, store)
+    found = {str(name): live.node_of(value) for name, value in store.items()}
+    is_layer = live.kind(node) is Kind.LAYER
+    own = layers.own_variables(owner) if is_layer else owner.variables
+    rest = [n for n in map(live.node_of, own) if n and n not in found.values()]
+    for name in () if is_hooked else [name for name in found if not found[name]]:
+        # Keras 3 has merged LoRA into this one, and Keras 2 stores only copies.
+        shape = tuple(store[name].shape)
+        found[name] = next((n for n in rest if getattr(n, "shape", 0) == shape), None)
+        rest = [n for n in rest if n is not found[name]]
+    node.stored_as = {n: v for n, v in found.items() if isinstance(v, VariableNode)}
+    if is_hooked:
+        _replace_states(live, node, owner)
+        node.set_by_hooks = rest
+
+
+def _replace_states(live: Walk, node: LayerNode, owner: Any) -> None:
+    """Gives a layer that loads itself the state that calls its hooks.
+
+    One state takes the place of those that our own files keep apart.
+    """
+    names = [
+        name
+        for name in (hooks.OWN_VARIABLES, hooks.ASSETS, "vocabulary")
+        if isinstance(node.children.get(name), StateNode)
+    ]
+    states = [live.states[node.children[name]] for name in names]
+    # A vocabulary that the constructor was not given is among the assets.
+    has_assets = hooks.ASSETS in names or (
+        "vocabulary" in names and owner.input_vocabulary is None
+    )
+    is_missed = has_assets or not node.lenient.isdisjoint(names)
+    for name in names:
+        del node.children[name]
+    live.attach(node, HOOKS, StoredByHooks(owner, states, has_assets))
+    node.lenient = node.lenient - {HOOKS}
+    node.excuse(HOOKS, with_warning=is_missed)
+
+
+def _as_in_a_config(live: Walk, call: Call) -> Call:
+    """Describes a live call as a config would.
+
+    A config tells a layer's very class, and not what that extends.
+    """
+    cls = call.detail.partition("(")[0]
+    settings = vars(live.objects[call.layer]) if call.layer else {}
+    has_detail = cls == "InputLayer" or hasattr(settings.get("activation"), "__name__")
+    detail = call.detail if has_detail else cls
+    return call._replace(kind=cls, detail=detail, settings=common_settings(settings))

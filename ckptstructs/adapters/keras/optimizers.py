@@ -1,0 +1,186 @@
+"""One view of the optimizers of Keras 3, Keras 2 and Keras 2's `legacy` module."""
+
+import contextlib
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+from ckptstructs.adapters import anatomy, variables
+from ckptstructs.adapters.keras.layers import keras_classes
+from ckptstructs.adapters.kinds import Kind, generation_of, is_config, kind_of
+from ckptstructs.graph import keras_names
+
+# The name of the slots that `use_ema` keeps.
+AVERAGES = "model_variables_moving_average"
+
+
+def _inner(optimizer: Any) -> Any:
+    """Loss scaling wraps the optimizer that does the work."""
+    return getattr(optimizer, "inner_optimizer", optimizer)
+
+
+def _is_of_tensorflow_1(optimizer: Any) -> bool:
+    return generation_of(optimizer) is None
+
+
+def _is_legacy(optimizer: Any) -> bool:
+    return _is_of_tensorflow_1(optimizer) or (
+        "OptimizerV2" in keras_classes(type(optimizer))
+    )
+
+
+def algorithm(optimizer: Any) -> str:
+    """The name of the Keras optimizer that this one is or extends, or its own."""
+    cls = type(_inner(optimizer))
+    nearest = (*keras_classes(cls), "Optimizer")[0]
+    return cls.__name__ if "Optimizer" in nearest else nearest
+
+
+def is_built(optimizer: Any) -> bool:
+    inner = _inner(optimizer)
+    if _is_legacy(inner):
+        return bool(inner.variables())
+    return bool(inner.built if generation_of(inner) == 3 else vars(inner).get("_built"))
+
+
+def hyperparameters(optimizer: Any) -> dict[str, float]:
+    """Those that are plain numbers here. A legacy optimizer has them in variables."""
+    inner, found = _inner(optimizer), {}
+    for name in sorted(keras_names.HYPERPARAMETERS):
+        # A legacy optimizer would make its variables on being asked for one.
+        value = vars(inner).get("_hyper", vars(inner)).get(name)
+        value = 0.0 if value is None and name == "decay" else value
+        if isinstance(value, int | float):
+            found[name] = float(value)
+    return found
+
+
+def keeps_averages(optimizer: Any) -> bool:
+    return bool(getattr(_inner(optimizer), "use_ema", False))
+
+
+def _has_idle_momentum(optimizer: Any) -> bool:
+    """Whether this is an SGD with no use for its slots.
+
+    Some versions of SGD keep slots even without momentum, and some do not.
+    """
+    is_sgd = algorithm(optimizer) == "SGD"
+    return is_sgd and hyperparameters(optimizer).get("momentum") == 0
+
+
+class Contents:
+    """An optimizer's own variables by name, and its slots by name and variable."""
+
+    def __init__(self, optimizer: Any, known: dict[Any, Any]) -> None:
+        """`known` maps the `variables.identity` of each variable to the variable."""
+        self.parts: anatomy.Parts = []
+        self.slots: list[tuple[str, Any, Any]] = []
+        inner = _inner(optimizer)
+        if _is_legacy(inner):
+            self.slots = list(_legacy_slots(inner, known))
+        for name, part in anatomy.parts(inner, keras_names.OPTIMIZER_BOOKKEEPING):
+            if slots := _slots_in(part, inner):
+                self.slots += [
+                    (keras_names.optimizer_part(name), *slot) for slot in slots
+                ]
+            else:
+                self.parts.append((keras_names.optimizer_part(name), part))
+        if generation_of(inner) == 2 and (schedule := _schedule_of_keras_2(inner)):
+            self.parts.append(("learning_rate", schedule))
+        self.variables = all_variables(optimizer)
+        if _has_idle_momentum(optimizer):
+            idle = {id(slot) for name, _, slot in self.slots if name == "momentums"}
+            self.variables = [v for v in self.variables if id(v) not in idle]
+            self.slots = [slot for slot in self.slots if slot[0] != "momentums"]
+        if generation_of(optimizer) == 3 and hasattr(optimizer, "dynamic_scale"):
+            # Under Keras 2's names.
+            scale, steps = optimizer.dynamic_scale, optimizer.step_counter
+            scaling = {"current_loss_scale": scale, "good_steps": steps}
+            self.parts.append(("loss_scale", scaling))
+
+
+def _schedule_of_keras_2(optimizer: Any) -> Any:
+    """Its learning rate schedule, if that holds variables. TensorFlow does not track it."""
+    own = vars(optimizer)
+    rate = (
+        own["_hyper"].get("learning_rate")
+        if "_hyper" in own
+        else own.get("_learning_rate")
+    )
+    return rate if is_config(rate) and anatomy.may_hold_state(rate) else None
+
+
+def all_variables(optimizer: Any) -> list[Any]:
+    inner = _inner(optimizer)
+    return list(inner.variables() if _is_legacy(inner) else inner.variables)
+
+
+def _legacy_slots(optimizer: Any, known: dict[Any, Any]) -> Iterator[Any]:
+    for name in optimizer.get_slot_names():
+        for identity, variable in known.items():
+            with contextlib.suppress(KeyError):
+                if (slot := optimizer.get_slot(variable, name)) is not None:
+                    yield keras_names.legacy_slot(name), identity, slot
+
+
+def _slots_in(part: Any, optimizer: Any) -> list[tuple[Any, Any]]:
+    """Pairs each slot in a list or dict with the identity of its variable."""
+    kind = kind_of(part)
+    if kind not in (Kind.SEQUENCE, Kind.DICT) or _is_legacy(optimizer):
+        return []
+    if generation_of(optimizer) == 3:
+        trained = list(optimizer._trainable_variables)
+        owners = [variables.identity(variable) for variable in trained]
+        if kind is Kind.DICT:
+            part = [part.get(getattr(variable, "path", None)) for variable in trained]
+    else:
+        positions = getattr(optimizer, "_index_dict", {})
+        owners = sorted(positions, key=lambda identity: positions[identity])
+    if len(part) != len(owners):
+        return []
+    pairs = zip(owners, part, strict=True)
+    return [(owner, slot) for owner, slot in pairs if kind_of(slot) is Kind.VARIABLE]
+
+
+def build(optimizer: Any, trained: list[Any]) -> None:
+    first = variables.storage(trained[0])
+    strategy = getattr(first, "_distribute_strategy", None)
+    with strategy.scope() if strategy else contextlib.nullcontext():
+        if _is_of_tensorflow_1(optimizer):
+            optimizer._create_slots(trained)
+        elif generation_of(optimizer) == 3:
+            optimizer.build(trained)
+        elif _is_legacy(optimizer):
+            _inner(optimizer)._create_all_weights(trained)
+        else:
+            _inner(optimizer).build(trained)
+
+
+def trial_copy(optimizer: Any, copies: dict[int, Any] | None = None) -> Any:
+    """A copy that can be built, to see its slots, leaving `optimizer` as it is.
+
+    A config would not do: a learning rate schedule need not have one.
+    """
+    copies = {} if copies is None else copies
+    if id(optimizer) in copies:
+        return copies[id(optimizer)]
+    trial = copies[id(optimizer)] = object.__new__(type(optimizer))
+    for name, value in vars(optimizer).items():
+        if kind_of(value) is Kind.OPTIMIZER:
+            value = trial_copy(value, copies)
+        for plain in (list, dict, set):
+            if isinstance(value, plain):
+                value = plain(value)
+        vars(trial)[name] = value
+    if generation_of(optimizer) == 3:
+        tracker = vars(trial)["_tracker"] = copy.copy(optimizer._tracker)
+        tracker.stored_ids = copy.deepcopy(tracker.stored_ids)
+        tracker.config = {
+            "variables": (tracker.config["variables"][0], trial._variables)
+        }
+    return trial
+
+
+def initialize(optimizer: Any, session: Any) -> None:
+    """Gives the variables that `build` has made in a graph their first values."""
+    session.run([variables.storage(v).initializer for v in all_variables(optimizer)])

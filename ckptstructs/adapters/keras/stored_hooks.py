@@ -1,0 +1,50 @@
+"""Hands a layer that loads itself what Keras's own file has for it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ckptstructs.adapters.backend import Action, Arrays, State
+from ckptstructs.adapters.keras import hooks
+from ckptstructs.adapters.transfer import Transfer
+
+_VARIABLES, _ASSETS = "/vars/", "/assets/"
+
+
+class StoredByHooks(State):
+    reads_variables = True
+
+    def __init__(self, owner: Any, parts: Sequence[State], has_assets: bool) -> None:
+        """`parts` are the states in which our own files keep the same."""
+        super().__init__(owner)
+        self._parts, self._has_assets = parts, has_assets
+
+    def read(self, session: Any) -> Arrays:
+        return {}
+
+    def objection(self, arrays: Arrays, session: Any) -> str | None:
+        names = _under(_ASSETS, arrays)
+        if names and session is not None:
+            return "has assets in the file, which cannot be loaded in graph mode"
+        return hooks.objection_to_assets(self.owner, names) if names else None
+
+    def caution(self, arrays: Arrays, session: Any) -> str | None:
+        if self._has_assets and not _under(_ASSETS, arrays):
+            return "has assets that are not in the file, and they keep their values"
+        return None
+
+    def keep(self, session: Any) -> Action:
+        variables = list(self.owner.variables)
+        undoing = [part.keep(session) for part in self._parts]
+        undoing.append(Transfer(next(iter(variables), None), session).keep(variables))
+        return lambda: [undo() for undo in undoing]
+
+    def write(self, arrays: Arrays, session: Any) -> None:
+        store = {name: arrays[_VARIABLES + name] for name in _under(_VARIABLES, arrays)}
+        self.owner.load_own_variables(store)
+        if names := _under(_ASSETS, arrays):
+            files = ((name, arrays[_ASSETS + name].tobytes()) for name in names)
+            hooks.load_assets(self.owner, files)
+
+
+def _under(prefix: str, arrays: Arrays) -> list[str]:
+    return [name.removeprefix(prefix) for name in arrays if name.startswith(prefix)]

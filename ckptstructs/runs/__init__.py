@@ -1,0 +1,1 @@
+"""A run's folder of numbered steps: saving, choosing and pruning them."""

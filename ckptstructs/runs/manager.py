@@ -1,0 +1,170 @@
+"""`CheckpointManager`: numbered checkpoints, of which the newest and the best are kept."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
+
+from ckptstructs.checkpoint.load import load_from
+from ckptstructs.distributed.teams import Talk
+from ckptstructs.formats.run_folder import Folder
+from ckptstructs.formats.run_records import Record, latest_ranking
+from ckptstructs.formats.weights_file import WeightsFile
+from ckptstructs.graph import lookup
+from ckptstructs.graph.lookup import Selector
+from ckptstructs.matching.match import Rename
+from ckptstructs.runs.arguments import require_monitor, single_numbers, whole_number
+from ckptstructs.runs.keeper import Keeper
+from ckptstructs.runs.retention import Retention
+from ckptstructs.runs.run import Run
+from ckptstructs.storage import places
+
+_IF_NOT_NEW = (
+    "Call restore() and count on from the step it returns, go back with rewind(step), or "
+    "start the new run in another folder."
+)
+
+
+class CheckpointManager:
+    """Saves numbered steps of a training run in one folder, and restores the newest.
+
+    All its state is on disk, so a new process carries on where the last one ended. As a
+    context manager, it waits for a background save on the way out.
+
+    Args:
+        root: What to save, as for `save_weights`.
+        directory: The folder, or an fsspec URL. It is made at the first save.
+        keep: How many of the newest steps to keep, or None for all.
+        keep_best: How many of the best steps by `monitor` to keep as well.
+        keep_every: If given, the steps that are divisible by it are kept as well.
+        monitor: The name of a metric to rank the steps by.
+        mode: `"min"` or `"max"`: which values of `monitor` are the better ones.
+        skip: What to leave out of every save and restore, as for `save_weights`.
+        skip_frozen: Whether to leave out frozen weights, as for `save_weights`.
+        collective: Whether every process of the job makes the same calls, and they save
+            together. That is always so for a sharded root, and under `tf.distribute`.
+    """
+
+    def __init__(
+        self,
+        root: Any,
+        directory: places.PathLike,
+        *,
+        keep: int | None = 3,
+        keep_best: int = 1,
+        keep_every: int | None = None,
+        monitor: str | None = None,
+        mode: Literal["min", "max"] | None = None,
+        skip: Selector | Iterable[Selector] = (),
+        skip_frozen: bool = False,
+        collective: bool = False,
+    ) -> None:
+        folder = Folder(places.resolve(directory).absolute())
+        retention = Retention.checked(keep, keep_best, keep_every, monitor, mode)
+        self._run = Run(
+            root, Keeper(folder, retention, _IF_NOT_NEW), skip, skip_frozen, collective
+        )
+        self._ranking = retention.ranking
+        self._unrecorded: set[str] = set()
+
+    def __enter__(self) -> CheckpointManager:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.wait()
+
+    @property
+    def steps(self) -> list[int]:
+        """The committed steps, oldest first."""
+        return list(self._run.records())
+
+    @property
+    def history(self) -> dict[int, dict[str, float]]:
+        """The metrics of each committed step, oldest first."""
+        return {step: record["metrics"] for step, record in self._run.records().items()}
+
+    @property
+    def best_step(self) -> int | None:
+        """The best committed step by `monitor`, or by the last one that the folder had."""
+        records = self._run.records()
+        ranking = self._ranking or latest_ranking(records)
+        return next(
+            iter(ranking._replace(most=1).best(records) if ranking else ()), None
+        )
+
+    def save(
+        self, step: int, metrics: Mapping[str, Any] | None = None, *, wait: bool = True
+    ) -> None:
+        """Saves the root as `step`, and then deletes the steps that are no longer kept.
+
+        Args:
+            step: A whole number, above the newest good step.
+            metrics: Values by name, including `monitor`. Without them, the step cannot
+                be the best.
+            wait: If false, returns once the values are copied, and writes them in the
+                background. The next `save`, `restore` or `wait` raises any failure.
+
+        Raises:
+            ValueError: The step is not new, or `metrics` lacks `monitor`.
+        """
+        self.wait()
+        step = whole_number("step", step, least=0)
+        found = single_numbers(metrics or {}, self._unrecorded)
+        if self._ranking and metrics is not None:
+            require_monitor(self._ranking.monitor, found)
+        self._run.save(step, {"metrics": found}, wait=wait)
+
+    def wait(self) -> None:
+        """Returns once a background save has ended, and raises its failure, if any."""
+        self._run.wait()
+
+    def restore(
+        self,
+        step: int | None = None,
+        *,
+        rename: Rename | None = None,
+        skip: Selector | Iterable[Selector] = (),
+        allow_missing: bool = False,
+        allow_unused: bool = False,
+    ) -> int | None:
+        """Loads `step`, or else the newest step that is intact and, if any is, finite.
+
+        The other arguments are those of `load_weights`.
+
+        Returns:
+            The step, or None if the folder holds none.
+
+        Raises:
+            CorruptCheckpointError: `step`, or every step, is damaged.
+            MismatchError: The checkpoint does not fit the root.
+            FileNotFoundError: There is no such `step`.
+        """
+        step = None if step is None else whole_number("step", step, least=0)
+        skipped = [*self._run.skip, *lookup.as_selectors(skip)]
+
+        def load(file: WeightsFile, record: Record, talk: Talk) -> None:
+            load_from(
+                file,
+                self._run.root,
+                rename=rename,
+                skip=skipped,
+                allow_missing=allow_missing,
+                allow_unused=allow_unused,
+                unavailable=["subtree"],
+                talk=talk,
+            )
+
+        return self._run.restore(step, load)
+
+    def rewind(self, step: int) -> int:
+        """Restores `step`, and moves the later steps to the subfolder `set-aside`.
+
+        The run can then be saved from there on again. If the restore fails, nothing moves.
+
+        Returns:
+            The step.
+        """
+        step = whole_number("step", step, least=0)
+        self.restore(step)
+        self._run.set_aside_after(step)
+        return step
