@@ -19,6 +19,7 @@ class LoadReport:
         mismatched: On both sides, but of another shape, type or layout.
         ignored: Left out by `skip`, or by a rule: optimizer state when the root has
             no optimizer, for one.
+        removed: Keys that went from the root's plain dicts, which take the file's whole.
     """
 
     loaded: Sequence[str] = ()
@@ -26,6 +27,7 @@ class LoadReport:
     unused: Sequence[str] = ()
     mismatched: Sequence[str] = ()
     ignored: Sequence[str] = ()
+    removed: Sequence[str] = ()
 
     def __repr__(self) -> str:
         counts = (f"{len(paths)} {name}" for name, paths in self.__dict__.items())

@@ -1,6 +1,7 @@
 import os
-import random
+import pathlib
 import signal
+import tempfile
 import uuid
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -12,7 +13,14 @@ from hypothesis import settings
 from tests import modes
 from tests.optional import HAS_TENSORFLOW, tf
 from tests.storage import servers
-from tests.support import ON_TENSORFLOW, keras, needs_keras_2, python
+from tests.support import (
+    ON_TENSORFLOW,
+    keras,
+    needs_jax,
+    needs_keras_2,
+    needs_torch,
+    python,
+)
 
 # Two devices for MirroredStrategy. This must precede TensorFlow's first op.
 if HAS_TENSORFLOW:
@@ -28,33 +36,17 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
-def pytest_addoption(parser):
-    parser.addoption(
-        "--cases",
-        type=int,
-        default=0,
-        help="run so many cases of each test, chosen by the tox environment; 0 runs all",
-    )
-    parser.addoption("--whole", help="a marker whose tests keep all their cases")
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_collection_modifyitems(config, items):
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Marks the tests that only some stacks can run, so that those stacks choose them."""
     for item in items:
-        if any(mark is needs_keras_2.mark for mark in item.iter_markers()):
+        marks = list(item.iter_markers())
+        if any(mark is needs_keras_2.mark for mark in marks):
             item.add_marker("keras_2")
-    result = yield  # `-m` and `-k` choose first.
-    if most := config.getoption("cases"):
-        by_test, dropped = {}, set()
-        whole = {"every_case", config.getoption("whole")}
-        for item in items:
-            if whole.isdisjoint(mark.name for mark in item.iter_markers()):
-                by_test.setdefault(item.nodeid.partition("[")[0], []).append(item)
-        for test, cases in by_test.items():
-            random.Random(test + os.environ.get("TOX_ENV_NAME", "")).shuffle(cases)
-            dropped.update(cases[most:])
-        items[:] = [item for item in items if item not in dropped]
-    return result
+        if any(
+            mark is needs.mark for mark in marks for needs in (needs_jax, needs_torch)
+        ):
+            item.add_marker("backend")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -111,6 +103,16 @@ def start_python():
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "weights"
+
+
+@pytest.fixture
+def memory_folder(tmp_path):
+    """For tests that save thousands of times, since a disk is slow to delete files."""
+    if not os.access("/dev/shm", os.W_OK):
+        yield tmp_path
+        return
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        yield pathlib.Path(folder)
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 """Imports run one way, and a framework is imported only by a program that uses it."""
 
 import ast
+import graphlib
 import re
 
 import pytest
@@ -30,6 +31,7 @@ CORE = [
     "matching",
     "exchange",
     "cli",
+    "live",
 ]
 ORDER = [
     *BASE,
@@ -43,14 +45,19 @@ ORDER = [
 ]
 
 
+def imported_by(file):
+    """Yields each dotted name, also one that is imported in a function or for its type."""
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            above = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            yield from (above + alias.name for alias in node.names)
+
+
 def imports():
     """Yields each part of the package with each dotted name that it imports."""
     for file in PACKAGE.rglob("*.py"):
         part = file.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                above = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                yield from ((part, above + alias.name) for alias in node.names)
+        yield from ((part, name) for name in imported_by(file))
 
 
 def test_imports_run_one_way():
@@ -62,6 +69,22 @@ def test_imports_run_one_way():
     }
 
     assert upward == set()
+
+
+def test_no_files_import_each_other_in_a_circle():
+    files = {
+        ".".join(file.relative_to(REPOSITORY).with_suffix("").parts).removesuffix(
+            ".__init__"
+        ): file
+        for file in PACKAGE.rglob("*.py")
+    }
+    graph = {module: set() for module in files}
+    for module, file in files.items():
+        for name in imported_by(file):
+            graph[module].add(name if name in files else name.rpartition(".")[0])
+    del graph["ckptstructs"]  # It names all that is public, for type checkers.
+
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) >= len(files)
 
 
 def test_only_the_adapters_import_a_framework():

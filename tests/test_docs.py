@@ -30,7 +30,6 @@ def code_in(page):
 @pytest.mark.parametrize(
     "page", list(filter(code_in, PAGES)), ids=lambda page: page.name
 )
-@pytest.mark.every_case
 def test_page(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(OLD_CHECKPOINTS / "k2_training_state", "old")
@@ -43,7 +42,6 @@ def test_page(page, tmp_path, monkeypatch):
 @needs_keras_3
 @needs_tensorflow
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: example.name)
-@pytest.mark.every_case
 def test_example(example, tmp_path):
     assert example.name in (REPOSITORY / "docs" / "index.md").read_text()
     warnings_are_errors = (

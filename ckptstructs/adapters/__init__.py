@@ -1,12 +1,22 @@
-"""Adapters for Keras, TensorFlow, JAX and torch: live objects to a graph, and values.
+"""The handlers of Python's own types, and of those of Keras, TensorFlow, JAX and torch.
 
-The modules at this level, and those of `keras/` but for `fitting`, import no framework.
-An adapter that does is imported only once an object of its framework has turned up.
+A `handlers` module imports no framework. One that does is imported only once an object of
+its framework has turned up.
 """
 
-import sys
+from ckptstructs.adapters.jax import handlers as of_jax
+from ckptstructs.adapters.keras import layer_nodes, optimizer_nodes, variables
+from ckptstructs.adapters.python import arrays, objects, structures, values
+from ckptstructs.adapters.tensorflow import handlers as of_tensorflow
+from ckptstructs.adapters.torch import handlers as of_torch
+from ckptstructs.live.handlers import register
+from ckptstructs.live.leaves import ArrayLeaves
+from ckptstructs.live.states import States
 
-
-def uses_tensorflow() -> bool:
-    """Whether the program has imported TensorFlow. If not, none of its objects exist."""
-    return sys.modules.get("tensorflow") is not None
+# From the most general to the most particular.
+register(*objects.HANDLERS, structures.RECORDS, *of_jax.HANDLERS, *of_torch.HANDLERS)
+register(
+    *of_tensorflow.HANDLERS, *structures.HANDLERS, *values.HANDLERS, *arrays.HANDLERS
+)
+register(of_torch.SIZES, States(), ArrayLeaves(), variables.VARIABLES)
+register(*layer_nodes.HANDLERS, optimizer_nodes.OPTIMIZERS)

@@ -4,10 +4,16 @@ import importlib
 import sys
 from typing import Any
 
-from ckptstructs.adapters import held, uses_tensorflow
-from ckptstructs.adapters.kinds import Kind
-from ckptstructs.adapters.walk import Walk
+from ckptstructs.adapters.imported import uses_tensorflow
+from ckptstructs.adapters.keras.variables import VARIABLES
 from ckptstructs.distributed.teams import ALONE, Talk, Team
+from ckptstructs.live.handlers import (
+    handler_for,
+)
+from ckptstructs.live.leaves import (
+    ArrayHandler,
+)
+from ckptstructs.live.walk import Walk
 
 _ENGINES = ("jax", "torch", "tensorflow")
 
@@ -28,16 +34,19 @@ def together(root: Any, *, collective: bool, by_strategy: bool = False) -> Team 
     if collective or not team:
         return team
     live = Walk(root)
-    variables = live.objects_of(Kind.VARIABLE)
+    variables = live.objects_of(VARIABLES)
     if by_strategy and uses_tensorflow():
         from ckptstructs.adapters.tensorflow.team import is_under_strategy
 
         if is_under_strategy(variables):
             return team
-    values = (
-        getattr(v, "_value", None) for v in variables + live.objects_of(Kind.ARRAY)
+    values = (getattr(variable, "_value", None) for variable in live.variables())
+    is_sharded = any(
+        isinstance(handler := handler_for(value), ArrayHandler)
+        and handler.is_sharded(value)
+        for value in values
     )
-    return team if any(map(held.is_sharded, values)) else None
+    return team if is_sharded else None
 
 
 def talk_of(team: Team | None) -> Talk:

@@ -5,33 +5,46 @@ from collections.abc import Iterator
 from typing import Any
 
 from ckptstructs.adapters.keras import layers
+from ckptstructs.adapters.keras.classes import (
+    generation_of,
+)
+from ckptstructs.adapters.keras.layer_nodes import CONTAINERS, LAYERS, METRICS, SEEDS
+from ckptstructs.adapters.keras.optimizer_nodes import OPTIMIZERS
 from ckptstructs.adapters.keras.stock_saving import Coverage, is_host, key_of
-from ckptstructs.adapters.kinds import LAYERS, STRUCTURES, Kind, generation_of
-from ckptstructs.adapters.walk import Walk
+from ckptstructs.adapters.keras.variables import VARIABLES
+from ckptstructs.adapters.python.structures import DICTS
+from ckptstructs.adapters.torch.handlers import MODULES
 from ckptstructs.audit import findings
 from ckptstructs.audit.findings import Finding, Part
 from ckptstructs.graph.nodes import (
+    LeafNode,
     Node,
     OptimizerNode,
     StackNode,
-    TensorNode,
     VariableNode,
 )
-from ckptstructs.graph.traversal import holds_required_state, reach
+from ckptstructs.graph.traversal import holds_weights, is_firm, reach
+from ckptstructs.live.handlers import Handler
+from ckptstructs.live.states import Stateful
+from ckptstructs.live.structures import Structure
+from ckptstructs.live.walk import Walk
 
-_NOT_WEIGHTS = (Kind.OPTIMIZER, Kind.METRIC, Kind.SEED_GENERATOR, Kind.STATE)
-_WHOLES = (*LAYERS, Kind.TORCH_MODULE)
+_LAYERS = (LAYERS, CONTAINERS)
+
+
+def _holds_no_weights(handler: Handler) -> bool:
+    return handler in (OPTIMIZERS, METRICS, SEEDS) or isinstance(handler, Stateful)
 
 
 def findings_in(root: Any) -> list[Finding]:
-    walk = Walk(root)
+    walk = Walk(root).finish()
     hosts = _hosts(walk, walk.root, set())
     return list({found: None for host in hosts for found in _Audit(walk, host).run()})
 
 
 def _hosts(walk: Walk, node: Node, seen: set[Node]) -> Iterator[Node]:
     seen.add(node)
-    if walk.kind(node) in _NOT_WEIGHTS:
+    if _holds_no_weights(walk.handler(node)):
         return
     if is_host(walk.objects[node]):
         yield node
@@ -43,11 +56,11 @@ def _hosts(walk: Walk, node: Node, seen: set[Node]) -> Iterator[Node]:
 
 class _Audit:
     def __init__(self, walk: Walk, host: Node) -> None:
-        self._objects, self._kind, self._host = walk.objects, walk.kind, host
+        self._objects, self._handler, self._host = walk.objects, walk.handler, host
         self._coverage = Coverage(walk.objects[host])
 
     def _part(self, node: Node) -> Part:
-        return Part(node.path, self._objects[node], self._kind(node))
+        return Part(node.path, self._objects[node], self._handler(node))
 
     def run(self) -> Iterator[Finding]:
         owners, seen = [self._host], {self._host}
@@ -55,7 +68,7 @@ class _Audit:
             value = self._objects[owner]
             # Keras answers for what its own classes hold, and we for our containers.
             is_users = not (
-                self._kind(owner) is Kind.CONTAINER or layers.is_stock(value)
+                self._handler(owner) is CONTAINERS or layers.is_stock(value)
             )
             added = owner.attribute_names if isinstance(owner, StackNode) else ()
             for attribute, part in owner.children.items():
@@ -66,7 +79,7 @@ class _Audit:
                 for chain in self._chains([part], seen):
                     if is_checked and (finding := self._loss(owner, attribute, chain)):
                         yield finding
-                    elif self._kind(chain[-1]) in LAYERS:
+                    elif self._handler(chain[-1]) in _LAYERS:
                         owners.append(chain[-1])
                 if is_checked and generation_of(value) == 3:
                     yield from self._swappable_dicts(attribute, part)
@@ -75,16 +88,16 @@ class _Audit:
 
     def _schedule(self, optimizer: Node) -> Iterator[Finding]:
         schedule = optimizer.children.get("learning_rate")
-        if schedule and self._kind(schedule) is Kind.RECORD:
+        if schedule and isinstance(self._handler(schedule), Structure):
             yield findings.unsaved_schedule(self._part(schedule))
 
     def _chains(self, chain: list[Node], seen: set[Node]) -> Iterator[list[Node]]:
         """Each way from an attribute, through no layer, to a layer or a tensor."""
         node = chain[-1]
-        if node in seen or self._kind(node) in _NOT_WEIGHTS:
+        if node in seen or _holds_no_weights(self._handler(node)):
             return
         seen.add(node)
-        if isinstance(node, TensorNode) or self._kind(node) in _WHOLES:
+        if isinstance(node, LeafNode) or self._handler(node) in (*_LAYERS, MODULES):
             yield chain
             return
         for child in node.children.values():
@@ -97,18 +110,18 @@ class _Audit:
             return findings.other_keras(attribute, self._part(owner), end)
         weights = [
             self._objects[node]
-            for node in reach(chain[-1], [owner], lambda *_: False)
+            for node in reach(chain[-1], [owner], is_firm)
             if isinstance(node, VariableNode)
         ]
-        if end.kind in LAYERS and end.value.built and not weights:
+        if end.handler in _LAYERS and end.value.built and not weights:
             return None
-        if end.kind is Kind.TORCH_MODULE and not weights:
+        if end.handler is MODULES and not weights:
             return None
         is_listed = key_of(end.value) in coverage.listed or (
             bool(weights)
             and all(key_of(weight) in coverage.listed for weight in weights)
         )
-        trains = end.kind in LAYERS or any(weight.trainable for weight in weights)
+        trains = end.handler in _LAYERS or any(weight.trainable for weight in weights)
         faults = []
         if trains and not is_listed:
             faults.append(findings.UNTRAINED if ours else findings.UNLISTED)
@@ -121,7 +134,7 @@ class _Audit:
         containers = {
             name: self._part(child)
             for name, child in owner.children.items()
-            if self._kind(child) is Kind.CONTAINER
+            if self._handler(child) is CONTAINERS
             and child.parent is owner
             and id(self._objects[child]) in self._coverage.by_position
             and child.children
@@ -136,26 +149,30 @@ class _Audit:
 
         Keras 3 numbers a dict's values by class, and forgets the keys.
         """
-        kind = self._kind
-        found = [top] if kind(top) in STRUCTURES else []
+        handler = self._handler
+        found = [top] if isinstance(handler(top), Structure) else []
         for node in found:
             inner = dict.fromkeys(node.children.values())
-            found += [c for c in inner if kind(c) in STRUCTURES and c not in found]
+            found += [
+                c for c in inner if isinstance(handler(c), Structure) and c not in found
+            ]
             classes = Counter(
                 type(self._objects[child])
-                if kind(child) in (Kind.LAYER, Kind.OPTIMIZER)
-                else kind(child)
+                if handler(child) in (LAYERS, OPTIMIZERS)
+                else handler(child)
                 for child in inner
                 if self._may_get_weights(child)
             )
-            if kind(node) is Kind.DICT and max(classes.values(), default=0) > 1:
+            if handler(node) is DICTS and max(classes.values(), default=0) > 1:
                 chain = [top] if node is top else [top, node]
                 yield findings.swappable_dict(attribute, list(map(self._part, chain)))
 
     def _may_get_weights(self, node: Node) -> bool:
-        _, value, kind = self._part(node)
-        if kind in (Kind.VARIABLE, Kind.OPTIMIZER):
+        _, value, handler = self._part(node)
+        if handler in (VARIABLES, OPTIMIZERS):
             return generation_of(value) == 3
-        if kind in LAYERS and not value.built:
+        if handler in _LAYERS and not value.built:
             return True
-        return kind in (*LAYERS, *STRUCTURES) and holds_required_state(node)
+        return (handler in _LAYERS or isinstance(handler, Structure)) and holds_weights(
+            node
+        )

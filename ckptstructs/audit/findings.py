@@ -3,7 +3,16 @@
 import dataclasses
 from typing import Any, NamedTuple
 
-from ckptstructs.adapters.kinds import STRUCTURES, Kind, generation_of, is_config
+from ckptstructs.adapters.keras.classes import (
+    generation_of,
+    is_config,
+    is_raw_variable,
+)
+from ckptstructs.adapters.tensorflow.handlers import TRACKABLES
+from ckptstructs.adapters.torch.handlers import MODULES
+from ckptstructs.live.handlers import Handler
+from ckptstructs.live.leaves import ArrayLeaf
+from ckptstructs.live.structures import Structure
 
 UNTRAINED = "it would not be trained"
 UNLISTED = "trainable_variables leaves it out"
@@ -15,7 +24,7 @@ class Part(NamedTuple):
 
     path: str
     value: Any
-    kind: Kind
+    handler: Handler
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,8 +61,8 @@ def lost(attribute: str, chain: list[Part], faults: list[str]) -> Finding:
     `chain` leads from the attribute to the layer or tensor that has the `faults`.
     """
     top, end, source = chain[0], chain[-1], _source(attribute)
-    is_raw = end.kind is Kind.VARIABLE and generation_of(end.value) is None
-    trackable = next((node for node in chain if node.kind is Kind.TRACKABLE), None)
+    is_raw = is_raw_variable(end.value)
+    trackable = next((node for node in chain if node.handler is TRACKABLES), None)
     remedy = _use_containers(attribute, chain)
     if UNLISTED in faults:
         culprit, cause = top, "A tf.Module does not look inside Keras 3's layers"
@@ -64,9 +73,9 @@ def lost(attribute: str, chain: list[Part], faults: list[str]) -> Finding:
         culprit = end
         cause = f"Keras does not look for variables in a {type(config.value).__name__}"
         remedy = "Make it with the model's add_weight(...), and pass that in."
-    elif end.kind is Kind.TORCH_MODULE:
+    elif end.handler is MODULES:
         culprit, cause = end, "Keras does not see a torch module in a list or dict"
-    elif end.kind is Kind.ARRAY:
+    elif type(end.value) is ArrayLeaf:
         culprit, cause = end, "Keras does not see a torch parameter or buffer"
         remedy = f"Make {source} with self.add_weight(...)."
     elif is_raw:
@@ -115,10 +124,14 @@ def swappable_container(node: Part, siblings: list[str]) -> Finding:
 
 def _use_containers(attribute: str, chain: list[Part]) -> str:
     top, source = chain[0], _source(attribute)
-    if top.kind not in STRUCTURES:
+    if not isinstance(top.handler, Structure):
         return f"Hold it in a container: {source} = ckptstructs.List([...])."
-    container = "Mapping" if top.kind in (Kind.DICT, Kind.RECORD) else "List"
-    is_nested = any(node.kind in STRUCTURES for node in chain[1:])
+    container = (
+        "Mapping"
+        if top.handler.is_keyed and not isinstance(top.value, tuple)
+        else "List"
+    )
+    is_nested = any(isinstance(node.handler, Structure) for node in chain[1:])
     inside = (
         ", and each list or dict inside it a List or Mapping too" if is_nested else ""
     )

@@ -1,4 +1,4 @@
-"""The second pass of a load: putting values that have been checked in place.
+"""The last step of a load: putting values that have been checked in place.
 
 Undoing needs the old values, and so memory. That is spent on whatever runs a layer's or a
 user's code, which goes first, and on everything if the load is small. The rest of a large
@@ -7,52 +7,68 @@ load streams from the file with signals held back, so only the disk or memory ca
 
 import contextlib
 import errno
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
-from ckptstructs import errors, interrupts
+from ckptstructs import interrupts
 from ckptstructs.adapters.keras.derived import DerivedState
-from ckptstructs.adapters.transfer import Transfer
-from ckptstructs.adapters.walk import Walk
-from ckptstructs.checkpoint import check, heap
-from ckptstructs.checkpoint.receiving import Load, as_disk_failure, in_batches
+from ckptstructs.checkpoint import heap
+from ckptstructs.checkpoint.receiving import Batch, Load, as_disk_failure, in_batches
+from ckptstructs.checkpoint.verify import Verification
 from ckptstructs.errors import CheckpointError, ReplacedError
 from ckptstructs.formats.weights_file import WeightsFile
 from ckptstructs.graph.dtypes import Array, Spec
-from ckptstructs.graph.nodes import VariableNode
+from ckptstructs.graph.nodes import Node
+from ckptstructs.live.handlers import DoesNotFitError
+from ckptstructs.live.transfer import Transfer
+from ckptstructs.live.walk import Walk
 from ckptstructs.matching.plan import Plan
 
 UNDONE_UP_TO_BYTES = 256 << 20
 
 
 class Loading:
-    """All that a plan pairs, in the order in which it will be loaded."""
+    """All that a plan pairs and that is not `held` back, in the order of loading."""
 
     def __init__(
-        self, file: WeightsFile, plan: Plan, live: Walk, transfer: Transfer
+        self,
+        file: WeightsFile,
+        plan: Plan,
+        live: Walk,
+        transfer: Transfer,
+        held: Collection[Node],
     ) -> None:
-        self._file, self._transfer = file, transfer
-        self._derived = DerivedState(live, plan.active, plan.loads.keys())
-        self._states = [
-            (state, check.StoredArrays(file, plan.loads[node][0]))
-            for node, state in live.states.items()
-            if node in plan.loads
-        ]
+        self._file, self._plan, self._live, self._transfer = file, plan, live, transfer
+        self._held = held
+        changed = {*plan.loads, *plan.states}.difference(held)
+        self._derived = DerivedState(live, plan.active, changed)
         loads = {}
         for ours, saved in plan.loads.items():
-            if isinstance(ours, VariableNode) and (spec := saved[0].spec):
+            if ours not in held and (spec := saved[0].spec):
                 if spec.dtype is not ours.dtype:
                     spec = Spec(ours.dtype, spec.shape)
                 variable = live.objects[ours]
-                spread = transfer.spread(variable)
-                loads[ours] = Load(variable, saved[0].keys[""], spec, spread)
+                loads[ours] = Load(
+                    variable, saved[0].keys[""], spec, transfer.sharded(variable)
+                )
         undone, streamed = list(loads.values()), list[Load]()
         if sum(load.spec.size for load in undone) > UNDONE_UP_TO_BYTES:
             inputs, undone = self._derived.inputs(), []
             for ours, load in loads.items():
                 is_risky = ours in inputs or transfer.runs_own_code(load.variable)
                 (undone if is_risky else streamed).append(load)
-        self._undone = in_batches(undone, file, transfer)
-        self._streamed = in_batches(streamed, file, transfer)
+        self._undone, self._streamed = (
+            self._in_batches(undone),
+            self._in_batches(streamed),
+        )
+
+    def _in_batches(self, loads: list[Load]) -> list[Batch]:
+        """An array that is replaced comes last: filling another may make it right."""
+        groups: tuple[list[Load], list[Load]] = [], []
+        for load in loads:
+            groups[not getattr(load.variable, "is_filled", True)].append(load)
+        return [
+            b for some in groups for b in in_batches(some, self._file, self._transfer)
+        ]
 
     def memory_for_first_pass(self) -> dict[str, Array]:
         """Arrays, by key, that the caller must fill before `apply`.
@@ -65,39 +81,45 @@ class Loading:
             batch.offer_memory(by_key)
         return by_key
 
-    def apply(self, finish: Callable[[], object]) -> None:
-        """Loads it all. `finish` runs once nothing can be undone any more."""
-        derived, transfer = self._derived, self._transfer
+    def apply(
+        self,
+        verified: Verification,
+        undo: contextlib.ExitStack,
+        finish: Callable[[], object],
+    ) -> None:
+        """Loads it all, and adds to `undo` for as long as that can be done.
+
+        `finish` runs once nothing can be undone any more.
+        """
+        derived, transfer, edits = self._derived, self._transfer, self._live.edits
         trim = heap.trimmer() if self._streamed else None
-        undo = contextlib.ExitStack()
-        try:
-            undo.callback(derived.recompute_quietly)
-            for batch in self._undone:
-                undo.callback(transfer.keep(batch.variables))
-                batch.assign()
-            for state, arrays in self._states:
-                undo.callback(state.keep(transfer.session))
+        edits.on_undo = undo.callback
+        undo.callback(derived.recompute_quietly)
+        for batch in self._undone:
+            undo.callback(transfer.keep(batch.variables))
+            batch.assign()
+        verified.plain.apply()
+        for node, stored in verified.stored.items():
+            if node in self._held:
+                continue
+            state = self._live.states[node]
+            undo.callback(state.keep(transfer.session))
+            try:
                 with as_disk_failure(self._file):
-                    state.write(arrays, transfer.session)
-            derived.recompute()
-            with interrupts.held():
-                undo.pop_all()
-                interrupt = self._stream(trim) if trim else None
-                finish()
-                derived.note_as_adapted()
-                stale = derived.refresh_traces() if transfer.is_eager else []
-        except BaseException:
-            with interrupts.held():
-                undo.close()
-            raise
+                    state.write(stored, transfer.session)
+            except DoesNotFitError as error:
+                self._plan.mismatched[node] = str(error)
+                raise
+        derived.recompute()
+        derived.refresh_traces()
+        with interrupts.held():
+            edits.on_undo = None
+            undo.pop_all()
+            interrupt = self._stream(trim) if trim else None
+            finish()
+            derived.note_as_adapted()
         if interrupt:
             raise interrupt
-        if stale:
-            errors.warn(
-                f"The load is complete, but a tf.data pipeline, a tf.function or an outer "
-                f"model traced {errors.shortened(stale)} before it, and goes on using the "
-                "old vocabulary or statistics. Make those again, or load first."
-            )
 
     def _stream(self, trim: Callable[[], None]) -> BaseException | None:
         """Returns an interrupt that came without a signal, for raising at the end."""
@@ -107,6 +129,7 @@ class Loading:
         while pending:
             try:
                 pending[-1].assign()
+                self._live.edits.flush()
                 trim()
                 pending.pop()
             except KeyboardInterrupt as error:

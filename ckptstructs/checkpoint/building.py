@@ -1,60 +1,33 @@
-"""Builds the optimizers that a file has state for, as late as a load can."""
+"""Which variables a load builds an optimizer for, and how slots that it lacks start."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator
 from typing import Any
 
-from ckptstructs.adapters import variables
-from ckptstructs.adapters.backend import Action
-from ckptstructs.adapters.keras import feature_space, optimizers
-from ckptstructs.adapters.kinds import Kind
-from ckptstructs.adapters.transfer import Transfer
-from ckptstructs.adapters.walk import Walk
-from ckptstructs.graph.lookup import Selector
+from ckptstructs.adapters.keras import optimizers, variables
+from ckptstructs.adapters.keras.layer_nodes import models_in
+from ckptstructs.adapters.keras.optimizer_nodes import OPTIMIZERS
 from ckptstructs.graph.nodes import Node, OptimizerNode
 from ckptstructs.graph.traversal import reach
-from ckptstructs.matching.match import Match, Rename
+from ckptstructs.live.leaves import Action
+from ckptstructs.live.transfer import Transfer
+from ckptstructs.live.walk import Walk
+from ckptstructs.matching.match import Match
 from ckptstructs.matching.plan import Plan
-
-# Each optimizer, with the variables that it will train.
-Builds = list[tuple[Any, list[Any]]]
-
-
-def unbuilt_optimizers(nodes: list[Node]) -> list[OptimizerNode]:
-    return [node for node in _optimizers_among(nodes) if not node.is_built]
 
 
 def _optimizers_among(nodes: list[Node]) -> list[OptimizerNode]:
     return [node for node in nodes if isinstance(node, OptimizerNode)]
 
 
-def arguments_outside(
-    nodes: list[OptimizerNode], rename: Rename, skip: Sequence[Selector]
-) -> tuple[Rename, list[Selector]]:
-    """Paths to slots mean nothing until the optimizers in `nodes` are built."""
-    inside = tuple(f"{node.path}/" for node in nodes)
-    if isinstance(rename, Mapping):
-        rename = {old: new for old, new in rename.items() if not new.startswith(inside)}
-    return rename, [
-        s for s in skip if not (isinstance(s, str) and s.startswith(inside))
-    ]
-
-
-def build_feature_spaces(live: Walk) -> bool:
-    """Returns whether that made any variable."""
-    layers = live.objects_of(Kind.LAYER)
-    spaces = [layer for layer in layers if feature_space.is_class_of_one(type(layer))]
-    return sum(map(feature_space.build_preprocessors, spaces)) > 0
-
-
-def needed(live: Walk, plan: Plan) -> Builds:
-    """Each unbuilt optimizer that the file has state for, with what it will train."""
-    match, builds = plan.match, []
-    models = [model for model in live.models() if model.built]
-    for node in unbuilt_optimizers(plan.active):
+def needed(
+    live: Walk, match: Match, unbuilt: list[Node]
+) -> Iterator[tuple[Any, list[Any]]]:
+    """Each of these optimizers that the file has state for, with what it will train."""
+    models = [model for model in models_in(live) if model.built]
+    active = set(reach(live.root, match.skipped))
+    for node in filter(active.__contains__, unbuilt):
         partners = match.partners.get(node, [])
-        theirs = next(
-            (t for t in partners if t not in unbuilt_optimizers(partners)), None
-        )
+        theirs = next((t for t in partners if getattr(t, "is_built", True)), None)
         if theirs is None:
             continue
         optimizer = live.objects[node]
@@ -68,8 +41,7 @@ def needed(live: Walk, plan: Plan) -> Builds:
             slotted = _with_slots(theirs, live, match)
             trained = [v for v in owner.weights if variables.identity(v) in slotted]
         if trained:
-            builds.append((optimizer, list(trained)))
-    return builds
+            yield optimizer, trained
 
 
 def _with_slots(theirs: Node, live: Walk, match: Match) -> set[Any]:
@@ -102,7 +74,7 @@ def _trained_by(
     # Moving averages overwrite their variables, so those must not be guessed at.
     takes_new = not optimizers.keeps_averages(optimizer)
     chosen = {}
-    for node in live.of_kind(Kind.VARIABLE):
+    for node in live.of(variables.VARIABLES):
         variable, is_new = live.objects[node], node not in match.partners
         identity = variables.identity(variable)
         if identity in slotted or (
@@ -115,34 +87,17 @@ def _trained_by(
     return [*ordered.values(), *(v for key, v in chosen.items() if key not in ordered)]
 
 
-def built_copies(builds: Builds) -> dict[int, Any]:
-    """Builds a copy of each of these optimizers.
-
-    A failed load must leave an optimizer unbuilt, so its slots are tried on a copy.
-    """
-    copies = {}
-    for optimizer, trained in builds:
-        copies[id(optimizer)] = optimizers.trial_copy(optimizer)
-        optimizers.build(copies[id(optimizer)], trained)
-    return copies
-
-
-def build(builds: Builds, session: Any) -> None:
-    for optimizer, trained in builds:
-        optimizers.build(optimizer, trained)
-        if session:
-            optimizers.initialize(optimizer, session)
-
-
-def slot_starter(builds: Builds, live: Walk, plan: Plan, transfer: Transfer) -> Action:
+def slot_starter(
+    optimizers_built: list[Any], live: Walk, plan: Plan, transfer: Transfer
+) -> Action:
     """Returns what starts each slot that copies its weight, if the file lacks the slot.
 
     Call this before the load, while such slots still equal their weights, and the result
     after it. Left as they are, they would pull the weights back to their old values.
     """
-    built = {id(optimizer) for optimizer, _ in builds}
+    built = set(map(id, optimizers_built))
     pairs: list[tuple[Any, Any]] = []
-    eager = [] if transfer.session else live.of_kind(Kind.OPTIMIZER)
+    eager = [] if transfer.session else live.of(OPTIMIZERS)
     for node in _optimizers_among(eager):
         by_name: dict[str, list[tuple[Node, Node]]] = {}
         for (name, variable), slot in node.slots.items():
@@ -158,7 +113,7 @@ def slot_starter(builds: Builds, live: Walk, plan: Plan, transfer: Transfer) -> 
             if stale and (is_average or _are_copies(slots, live, transfer)):
                 pairs += stale
     return lambda: [
-        slot.assign(v * 1 if transfer.spread(v) else v.numpy()) for v, slot in pairs
+        slot.assign(v * 1 if transfer.sharded(v) else v.numpy()) for v, slot in pairs
     ]
 
 
@@ -176,6 +131,6 @@ def _are_copies(slots: list[tuple[Node, Node]], live: Walk, transfer: Transfer) 
 
 
 def _held_here(variable: Any, transfer: Transfer) -> list[Any]:
-    if spread := transfer.spread(variable):
+    if spread := transfer.sharded(variable):
         return spread.read_regions(variable, list(spread.share(variable)))
     return transfer.read([variable])

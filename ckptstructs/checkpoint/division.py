@@ -10,17 +10,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ckptstructs import errors, threads
-from ckptstructs.adapters.backend import Arrays
-from ckptstructs.adapters.transfer import Transfer
-from ckptstructs.adapters.walk import Walk
 from ckptstructs.distributed.teams import Talk
 from ckptstructs.errors import CheckpointError
 from ckptstructs.formats.bundle import strings
 from ckptstructs.formats.bundle.wire import crc
 from ckptstructs.graph import dtypes, regions
 from ckptstructs.graph.dtypes import Array
-from ckptstructs.graph.nodes import Node, TensorNode, VariableNode
+from ckptstructs.graph.nodes import LeafNode, Node, VariableNode
 from ckptstructs.graph.regions import Region
+from ckptstructs.live.leaves import Arrays
+from ckptstructs.live.transfer import Transfer
+from ckptstructs.live.walk import Walk
 
 # Neighbouring shards below this size make one slice. That keeps the index small.
 _JOINED_BELOW_BYTES = 4 << 20
@@ -44,7 +44,7 @@ class Division:
 
 
 def divide(
-    keys: Mapping[TensorNode, str],
+    keys: Mapping[LeafNode, str],
     at_hand: Mapping[Node, Arrays],
     live: Walk,
     transfer: Transfer,
@@ -57,7 +57,7 @@ def divide(
     """
     nodes = sorted(keys, key=keys.__getitem__)
     variables = [n for n in nodes if isinstance(n, VariableNode) and n not in at_hand]
-    spread = {n: how for n in variables if (how := transfer.spread(live.objects[n]))}
+    spread = {n: how for n in variables if (how := transfer.sharded(live.objects[n]))}
     copies = [node for node in variables if node not in spread]
     sums = {node: _checksum(arrays.items()) for node, arrays in at_hand.items()}
     for batch in threads.batches([node.size for node in copies]):

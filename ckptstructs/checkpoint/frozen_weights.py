@@ -7,14 +7,14 @@ from typing import Any, cast
 
 from ckptstructs import threads
 from ckptstructs.adapters.keras import frozen
-from ckptstructs.adapters.spread import Spread
-from ckptstructs.adapters.transfer import Transfer
-from ckptstructs.adapters.walk import Walk
 from ckptstructs.distributed.teams import Talk
 from ckptstructs.formats.bundle.wire import crc
 from ckptstructs.graph import dtypes, regions
 from ckptstructs.graph.dtypes import Shape, Spec
 from ckptstructs.graph.nodes import LeftOutNode, Node, VariableNode
+from ckptstructs.live.sharded import ShardedBackend
+from ckptstructs.live.transfer import Transfer
+from ckptstructs.live.walk import Walk
 
 
 def left_out(
@@ -53,7 +53,7 @@ def differing(
 def _noted(
     weights: list[VariableNode], live: Walk, transfer: Transfer, talk: Talk
 ) -> list[LeftOutNode]:
-    spread = [n for n in weights if talk.size > 1 and transfer.spread(live.objects[n])]
+    spread = [n for n in weights if talk.size > 1 and transfer.sharded(live.objects[n])]
     found: dict[Node, LeftOutNode] = {}
     if spread:
         parts = [_own_part(node, live.objects[node], transfer, talk) for node in spread]
@@ -74,7 +74,7 @@ def _own_part(node: VariableNode, variable: Any, transfer: Transfer, talk: Talk)
 
     A CRC is linear. So that of a whole follows from those of its parts, each among zeros.
     """
-    backend = cast(Spread, transfer.spread(variable))
+    backend = cast(ShardedBackend, transfer.sharded(variable))
     spec = Spec(node.dtype, cast(Shape, node.shape))
     share = backend.share(variable)
     held = [region for region, holders in share.items() if holders[0] == talk.rank]

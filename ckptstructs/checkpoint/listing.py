@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from ckptstructs.adapters.kinds import Kind
-from ckptstructs.adapters.walk import Walk
+from ckptstructs.adapters.keras.layer_nodes import LAYERS, METRICS, SEEDS
+from ckptstructs.adapters.keras.optimizer_nodes import OPTIMIZERS
+from ckptstructs.adapters.torch.handlers import MODULES
 from ckptstructs.graph.nodes import Node, VariableNode
 from ckptstructs.graph.traversal import reach
-
-_NOT_WEIGHTS = (Kind.OPTIMIZER, Kind.METRIC, Kind.SEED_GENERATOR)
+from ckptstructs.live.leaves import ArrayLeaf
+from ckptstructs.live.walk import Walk
 
 
 def named_layers(root: Any) -> dict[str, Any]:
@@ -19,11 +20,11 @@ def named_layers(root: Any) -> dict[str, Any]:
     Args:
         root: What `save_weights` takes.
     """
-    live = Walk(root)
+    live = Walk(root).finish()
     return {
         node.path: live.objects[node]
         for node in _in_order(live)[1:]
-        if live.kind(node) in (Kind.LAYER, Kind.TORCH_MODULE)
+        if live.handler(node) in (LAYERS, MODULES)
     }
 
 
@@ -36,17 +37,17 @@ def named_weights(root: Any) -> dict[str, Any]:
     Args:
         root: What `save_weights` takes.
     """
-    live = Walk(root)
+    live = Walk(root).finish()
     found = {n: live.objects[n] for n in _in_order(live) if isinstance(n, VariableNode)}
     return {
-        node.path: held.array if live.kind(node) is Kind.ARRAY else held
+        node.path: held.array if type(held) is ArrayLeaf else held
         for node, held in found.items()
     }
 
 
 def _in_order(live: Walk) -> list[Node]:
     """Each node comes right before those under it, as in the model's own code."""
-    blocked = [node for kind in _NOT_WEIGHTS for node in live.of_kind(kind)]
+    blocked = live.of(METRICS) + live.of(SEEDS) + live.of(OPTIMIZERS)
     below: dict[Node | None, list[Node]] = {}
     reached = reach(live.root, blocked)
     known = set(reached)

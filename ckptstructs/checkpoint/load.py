@@ -1,36 +1,34 @@
-"""`load_weights`: open, walk, plan, check, apply."""
+"""`load_weights`: prepare, verify, apply."""
 
 import contextlib
-import gc
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+import errno
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from ckptstructs import errors
-from ckptstructs.adapters import older_files, workers
-from ckptstructs.adapters.keras import frozen, layers
-from ckptstructs.adapters.kinds import Kind, kind_of
-from ckptstructs.adapters.python import arrays
-from ckptstructs.adapters.python.states import Refilled
-from ckptstructs.adapters.transfer import Transfer
-from ckptstructs.adapters.walk import Walk
-from ckptstructs.checkpoint import building, check, collector, frozen_weights
+from ckptstructs import errors, interrupts
+from ckptstructs.adapters import workers
+from ckptstructs.adapters.keras.classes import is_variable
+from ckptstructs.adapters.keras.variables import transfer_for
+from ckptstructs.checkpoint import building, collector, frozen_weights
 from ckptstructs.checkpoint.apply import Loading
+from ckptstructs.checkpoint.prepare import prepare
+from ckptstructs.checkpoint.verify import Verification
 from ckptstructs.distributed.teams import ALONE, Talk
-from ckptstructs.errors import LoadReport
+from ckptstructs.errors import LoadReport, ReplacedError
 from ckptstructs.formats.bundle import object_graph
 from ckptstructs.formats.foreign.arrays import ArraysFile
 from ckptstructs.formats.opening import opened, retried
-from ckptstructs.formats.weights_file import FileGraph, WeightsFile
-from ckptstructs.graph import dtypes, lookup, traversal
+from ckptstructs.formats.weights_file import WeightsFile
+from ckptstructs.graph import dtypes, lookup
 from ckptstructs.graph.dtypes import Array
 from ckptstructs.graph.lookup import Selector
-from ckptstructs.graph.nodes import Node
+from ckptstructs.live.handlers import DoesNotFitError
+from ckptstructs.live.leaves import as_numpy
 from ckptstructs.matching.explain import cautions, mismatch_error
-from ckptstructs.matching.foreign import MATCHES
 from ckptstructs.matching.match import Rename
 from ckptstructs.matching.plan import Plan
 from ckptstructs.storage import places
@@ -59,6 +57,9 @@ def load_weights(
     It reads the files of `save_weights`, any TensorFlow checkpoint, Keras's `.h5` and
     `.keras` files, and safetensors.
 
+    A load that leaves some of a compiled model's weights at their start is a warm start:
+    the model keeps its learning rate, and a schedule starts at its beginning.
+
     Args:
         root: What `save_weights` takes, with its layers built. An optimizer that is
             not built yet gets built.
@@ -70,8 +71,8 @@ def load_weights(
             a function that gives the path in the root for that of each tensor.
         skip: What to leave out on both sides: a path, a compiled pattern that matches
             whole paths, or several of those.
-        allow_missing: Whether the root may have weights that the file lacks.
-        allow_unused: Whether the file may have weights that the root lacks.
+        allow_missing: Whether the root may have state that the file lacks.
+        allow_unused: Whether the file may have weights and arrays that the root lacks.
         session: In graph mode, the session to load into. By default, the default one.
         collective: Whether every process of the job makes this call, so that all check
             before any loads. That is always so if the root is sharded among them.
@@ -99,6 +100,7 @@ def load_weights(
                 allow_missing=allow_missing,
                 allow_unused=allow_unused,
                 session=session,
+                may_start_warm=True,
                 talk=talk,
             )
 
@@ -116,67 +118,86 @@ def load_from(
     allow_missing: bool = False,
     allow_unused: bool = False,
     session: Any = None,
+    may_start_warm: bool = False,
+    held_back: str | None = None,
     unavailable: Collection[str] = (),
     talk: Talk = ALONE,
 ) -> LoadReport:
     """Does what `load_weights` does, from a file that is open.
 
     `unavailable` are the arguments that the caller's user cannot pass, nor be told to.
+    What is under the path `held_back` is checked like the rest, but keeps its values.
     """
     skip = lookup.as_selectors(skip)
     if not callable(rename) or isinstance(rename, Mapping):
         rename = dict(rename or {})
         lookup.check_paths([*rename, *rename.values()], "rename")
 
-    talk.meet(file.fingerprint, partial(check.one_version, file))
+    talk.meet(file.fingerprint, partial(_require_one_version, file))
     job = workers.job()
-    savers, differing = file.as_process(*((job.rank, job.size) if job else (0, 1)))
-    lists_in_parts: set[int] = set()
-    walk = partial(Walk, root, loading=True, lists_in_parts=lists_in_parts)
-    live = walk()
-    saved = _graph_of(file, live, subtree)
-    live, plan, builds = _plan_with_optimizers(walk, live, saved, rename, skip)
-    while found := _lists_saved_in_parts(live, plan):
-        lists_in_parts.update(found)
-        live, plan, builds = _plan_with_optimizers(walk, walk(), saved, rename, skip)
-    live.refuse_unsavable(plan.active, "load")
-    transfer = Transfer(live.first_variable(plan.active), session)
-    plan.note_other_bases(frozen_weights.differing(plan.bases, live, transfer, talk))
-    loading = None
-    if fits := plan.fits(allow_missing=allow_missing, allow_unused=allow_unused):
-        # Building an optimizer makes new variables, and so needs a new plan.
-        loading = None if builds else Loading(file, plan, live, transfer)
-        check.checksums(
-            file,
-            plan,
-            live,
-            transfer,
-            loading.memory_for_first_pass() if loading else {},
+    rank, size = (job.rank, job.size) if job else (0, 1)
+    savers, differing = file.as_process(rank, size)
+    undo = contextlib.ExitStack()
+    try:
+        live, saved, match, transfer, built = prepare(
+            file, root, subtree, rename, skip, session, undo
         )
-        plan.mismatched |= check.objections(file, plan, live, transfer.session)
-    if plan.mismatched or not fits:
-        raise mismatch_error(file.name, plan, allow_missing, allow_unused, unavailable)
-    for message in cautions(file.name, plan, unavailable):
-        errors.warn(message)
-    check.warn_of_differences(file, plan, live, transfer)
-    check.warn_of_other_processes(file, plan, differing, savers, job.size if job else 1)
-    talk.meet()
+        plan = Plan(
+            match,
+            is_old_file=not saved.version,
+            may_start_warm=may_start_warm,
+            find_other_bases=lambda bases: frozen_weights.differing(
+                bases, live, transfer, talk
+            ),
+        )
+        live.raise_refusals(plan.active, "load")
+        fits = partial(
+            plan.fits, allow_missing=allow_missing, allow_unused=allow_unused
+        )
+        misfit = partial(
+            mismatch_error,
+            file.name,
+            plan,
+            allow_missing,
+            allow_unused,
+            unavailable,
+            saved.is_from_an_older_release,
+        )
+        if not fits():
+            raise misfit()
 
-    if not loading:
-        del live
-        transfer.forget()
-        gc.collect(0)  # Frees the trial slots, which are as large as the real ones.
-        building.build(builds, transfer.session)
-        live = walk()
-        other_bases = {node.path for node in plan.other_bases}
-        plan = _plan(live, saved, rename, skip)
-        plan.note_other_bases([n for n in plan.bases if n.path in other_bases])
-        loading = Loading(file, plan, live, transfer)
-    loading.apply(building.slot_starter(builds, live, plan, transfer))
+        held = plan.only_under(held_back) if held_back else set()
+        verified = Verification(file, plan, live, transfer, held)
+        verified.choose_arrays_to_fill()
+        loading = Loading(file, plan, live, transfer, held)
+        verified.check_bytes(loading.memory_for_first_pass())
+        verified.check_values()
+        if (plan.mismatched or plan.missing_within) and not fits():
+            raise misfit()
+        for message in cautions(file.name, plan, unavailable, saved.has_loose_slots):
+            errors.warn(message)
+        verified.warn()
+        verified.warn_of_other_processes(differing, savers, size)
+        talk.meet()
+
+        try:
+            loading.apply(
+                verified, undo, building.slot_starter(built, live, plan, transfer)
+            )
+        except DoesNotFitError:  # Only a layer's own code could tell.
+            raise misfit() from None
+    except BaseException:
+        with interrupts.held():
+            undo.close()
+        raise
     talk.meet()
-    report = plan.report(failed=False)
-    traversal.dismantle([*live.nodes, *plan.saved_nodes])
-    return report
+    return plan.report(failed=False, removed=verified.plain.removed)
+
+
+def _require_one_version(file: WeightsFile, fingerprints: list[int]) -> None:
+    if len(set(fingerprints)) > 1:
+        message = "The processes do not all see the same checkpoint"
+        raise ReplacedError(errno.ENOENT, message, file.name)
 
 
 def object_metadata(path: places.PathLike) -> Any:
@@ -193,12 +214,6 @@ def object_metadata(path: places.PathLike) -> Any:
         return object_graph.read(file, checkpointable.CheckpointableObjectGraph)
 
 
-def _graph_of(file: WeightsFile, live: Walk, subtree: str | None) -> FileGraph:
-    classes = {type(layer).__name__ for layer in live.objects_of(Kind.LAYER)}
-    known = {*classes, *layers.built_in_names()} if classes else ()
-    return file.graph(known).within(subtree)
-
-
 def _opened(source: Source) -> AbstractContextManager[WeightsFile]:
     if not isinstance(source, Mapping):
         return opened(source)
@@ -210,11 +225,13 @@ def _opened(source: Source) -> AbstractContextManager[WeightsFile]:
 
 def _copy(path: str, value: Any) -> Array:
     """The value may be a view of a variable that this very load changes."""
-    if kind_of(value) is Kind.VARIABLE:
-        value = Transfer(value, None).read([value])[0]
-    found = arrays.to_numpy(value)
+    found = (
+        transfer_for([value]).read([value])[0]
+        if is_variable(value)
+        else as_numpy(value)
+    )
     try:
-        array = np.array(found[1] if found else value, order="C")
+        array = np.array(value if found is None else found, order="C")
     except ValueError as error:
         raise ValueError(f"The value for {path!r} is not an array: {error}") from None
     if not dtypes.of_array(array).is_number:
@@ -223,55 +240,3 @@ def _copy(path: str, value: Any) -> Array:
             f"{type(value).__name__}. Pass a flat dict, as named_weights gives."
         )
     return array
-
-
-def _plan(
-    live: Walk,
-    saved: FileGraph,
-    rename: Rename,
-    skip: Sequence[Selector],
-    *,
-    is_final: bool = True,
-) -> Plan:
-    older_files.adapt(live, saved)
-    if live.of_kind(Kind.OPTIMIZER):
-        frozen.mark_untrained(live)
-    paths = lookup.expand(skip, live.root, saved.root, must_match=is_final)
-    match = MATCHES[saved.scheme](live.root, saved.root, rename, paths)
-    match.has_loose_slots |= saved.has_loose_slots
-    live.locate_variables(match.path_when_saved)
-    return Plan(match, is_old_file=not saved.version)
-
-
-def _lists_saved_in_parts(live: Walk, plan: Plan) -> list[int]:
-    """The ids of lists that were saved member by member, as those of sharded arrays are."""
-    found, match = [], plan.match
-    for node, state in live.states.items():
-        if isinstance(state, Refilled) and node not in match.partners:
-            theirs: list[Node | None] = [match.saved] if node is live.root else []
-            if node.parent:
-                above = match.partners.get(node.parent, [])
-                theirs = [other.children.get(node.name) for other in above]
-            if any(n and "0" in n.children for n in theirs):
-                found.append(id(state.structure))
-    return found
-
-
-def _plan_with_optimizers(
-    walk: Callable[..., Walk],
-    live: Walk,
-    saved: FileGraph,
-    rename: Rename,
-    skip: Sequence[Selector],
-) -> tuple[Walk, Plan, building.Builds]:
-    """Plans as if the optimizers that the file has state for were built already."""
-    unbuilt = building.unbuilt_optimizers(live.of_kind(Kind.OPTIMIZER))
-    outside = building.arguments_outside(unbuilt, rename, skip)
-    plan = _plan(live, saved, *outside, is_final=not unbuilt)
-    if plan.unbuilt and building.build_feature_spaces(live):
-        return _plan_with_optimizers(walk, walk(), saved, rename, skip)
-    if not unbuilt:
-        return live, plan, []
-    builds = building.needed(live, plan)
-    live = walk(building.built_copies(builds))
-    return live, _plan(live, saved, rename, skip), builds

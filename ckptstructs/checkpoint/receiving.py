@@ -2,25 +2,25 @@
 
 import contextlib
 import errno
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ckptstructs import threads
-from ckptstructs.adapters.backend import Incoming
-from ckptstructs.adapters.spread import Spread
-from ckptstructs.adapters.transfer import Transfer
-from ckptstructs.checkpoint import check
 from ckptstructs.errors import CorruptCheckpointError
 from ckptstructs.formats.weights_file import WeightsFile
-from ckptstructs.graph import regions
+from ckptstructs.graph import casts, regions
 from ckptstructs.graph.dtypes import Array, Spec
+from ckptstructs.graph.regions import Region
+from ckptstructs.live.leaves import Incoming
+from ckptstructs.live.sharded import ShardedBackend
+from ckptstructs.live.transfer import Transfer
 
 
 class Load(NamedTuple):
     variable: object
     key: str
     spec: Spec  # The stored shape, in the variable's type.
-    spread: Spread | None
+    spread: ShardedBackend | None
 
 
 class Batch:
@@ -72,7 +72,7 @@ class Batch:
                     keys.append(key)
                     arrays.append(array)
                 else:
-                    array[...] = check.cast(file.read(key), spec.dtype.numpy)
+                    array[...] = casts.cast(file.read(key), spec.dtype.numpy)
             file.read_into(keys, arrays)
         incoming.assign()
 
@@ -86,12 +86,24 @@ class Batch:
                 if file.tensors[key].dtype is spec.dtype:
                     wanted += [(key, *both) for both in zip(held, arrays, strict=True)]
                     continue
-                stored = check.read_regions(file, key, held)
+                stored = read_regions(file, key, held)
                 for array, values in zip(arrays, stored, strict=True):
-                    array[...] = check.cast(values, spec.dtype.numpy)
+                    array[...] = casts.cast(values, spec.dtype.numpy)
             file.read_regions(wanted)
         for assign in assigns:
             assign()
+
+
+def read_regions(
+    file: WeightsFile, key: str, held: Sequence[Region] | None
+) -> list[Array]:
+    """Reads regions of a tensor, in the stored type. None stands for the whole tensor."""
+    if held is None:
+        return [file.read(key)]
+    dtype = file.tensors[key].dtype
+    wanted = [(key, r, Spec(dtype, regions.shape_of(r)).empty()) for r in held]
+    file.read_regions(wanted)
+    return [array for _, _, array in wanted]
 
 
 def in_batches(loads: list[Load], file: WeightsFile, transfer: Transfer) -> list[Batch]:

@@ -7,14 +7,11 @@ from typing import Any, cast
 
 from ckptstructs import errors, threads
 from ckptstructs.adapters import workers
-from ckptstructs.adapters.backend import Arrays
-from ckptstructs.adapters.keras import active, frozen
-from ckptstructs.adapters.kinds import LAYERS, Kind
-from ckptstructs.adapters.python.snapshot import UnsavableError
-from ckptstructs.adapters.spread import Spread
-from ckptstructs.adapters.transfer import Transfer
-from ckptstructs.adapters.walk import Walk
-from ckptstructs.checkpoint import collector, division, frozen_weights
+from ckptstructs.adapters.keras import active
+from ckptstructs.adapters.keras.classes import is_layer
+from ckptstructs.adapters.keras.layer_nodes import LAYERS
+from ckptstructs.adapters.keras.variables import transfer_for
+from ckptstructs.checkpoint import collector, division, frozen_weights, watching
 from ckptstructs.distributed.teams import ALONE, Talk
 from ckptstructs.errors import CheckpointError
 from ckptstructs.formats.bundle import commit, location
@@ -24,8 +21,13 @@ from ckptstructs.formats.bundle.writer import Tensor
 from ckptstructs.graph import dtypes, lookup, regions, traversal
 from ckptstructs.graph.dtypes import Array, DType, Shape
 from ckptstructs.graph.lookup import Selector
-from ckptstructs.graph.nodes import Node, TensorNode, VariableNode
+from ckptstructs.graph.nodes import DataNode, FoldedNode, LeafNode, Node, VariableNode
 from ckptstructs.graph.regions import Region
+from ckptstructs.live import plain
+from ckptstructs.live.leaves import Arrays
+from ckptstructs.live.sharded import ShardedBackend
+from ckptstructs.live.transfer import Transfer
+from ckptstructs.live.walk import Walk
 from ckptstructs.matching.explain import HOW_TO_BUILD
 from ckptstructs.storage import places
 from ckptstructs.storage.places import Place
@@ -66,7 +68,8 @@ def save_weights(
         The prefix, to pass to `load_weights`.
 
     Raises:
-        CheckpointError: The root is not built, or holds state that cannot be saved.
+        CheckpointError: The root is not built, holds state that cannot be saved, or is
+            changed by another thread meanwhile. The old checkpoint is kept.
         OSError: The files cannot be written. The old checkpoint is kept.
     """
     with workers.talk_of(workers.together(root, collective=collective)) as talk:
@@ -93,13 +96,13 @@ class Capture:
     Attributes:
         batches: The tensors. Each batch is read from the variables when it is reached.
         sizes: About how large each tensor is.
-        trained: If asked for, the paths of the trainable weights, by their keys.
+        floats: If asked for, the tensors that a run's NaN guard may look at.
     """
 
     batches: Iterable[Sequence[Tensor]]
     sizes: list[int]
     texts: dict[str, bytes]
-    trained: dict[str, str]
+    floats: watching.Floats
 
 
 @collector.paused()
@@ -110,25 +113,26 @@ def capture(
     *,
     place: Place,
     skip_frozen: bool = False,
-    list_trained: bool = False,
+    list_floats: bool = False,
     talk: Talk = ALONE,
 ) -> Capture:
-    live = Walk(root)
+    live = Walk(root, is_joint=talk.size > 1).finish()
     skipped = lookup.skipped(live.root, lookup.as_selectors(skip), "the root")
-    nodes = traversal.reach(live.root, skipped)
-    live.refuse_unsavable(nodes, "save")
-    transfer = Transfer(live.first_variable(nodes), session)
+    unfolded = traversal.folded_around(skipped)
+    nodes = traversal.reach(live.root, skipped, unfolded=unfolded)
+    variables = [node for node in nodes if isinstance(node, VariableNode)]
+    transfer = transfer_for(map(live.objects.__getitem__, variables), session)
+    live.raise_refusals(nodes, "save")
     _refuse_if_unbuilt(live, nodes)
+    writes = watching.Writes(live, nodes, transfer)
     live.locate_variables(lambda node: None if node in skipped else node.path)
-    at_hand, unread = _read_states(live, nodes, transfer.session)
-    live.refuse_unsavable(unread, "save")
-    live.warn_of_unsavable(nodes, "save")
-    if unread:
-        nodes = traversal.reach(live.root, skipped | unread)
+    at_hand = _read_states(
+        live, [n for n in nodes if n not in unfolded], transfer.session
+    )
     left_out = (
         frozen_weights.left_out(nodes, live, transfer, talk) if skip_frozen else {}
     )
-    encoding = Encoding(nodes, active.generation_in_use(), left_out)
+    encoding = Encoding(nodes, active.generation_in_use(), left_out, unfolded)
     keys, texts = encoding.keys, encoding.texts()
     variables = [node for node in keys if isinstance(node, VariableNode)]
     jointly = [n for n in variables if transfer.is_read_jointly(live.objects[n])]
@@ -167,17 +171,19 @@ def capture(
         return [Tensor(keys[node], node.dtype, array) for node, array in pairs]
 
     def batches() -> Iterator[list[Tensor]]:
-        yield at_once
-        yield from (read(later[part]) for part in threads.batches(sizes))
-        for part in threads.batches(slice_sizes):
-            yield [_read_slice(one, live, transfer) for one in slices[part]]
-        traversal.dismantle(live.nodes)
+        with writes.refused():
+            yield at_once
+            yield from (read(later[part]) for part in threads.batches(sizes))
+            for part in threads.batches(slice_sizes):
+                yield [_read_slice(one, live, transfer) for one in slices[part]]
 
-    weights = set(frozen.trained(live)) if list_trained else ()
-    named = [*encoding.keys.items(), *keys.items()] if weights else ()
-    trained = {key: node.path for node, key in named if node in weights}
+    floats = watching.Floats({}, {}, {})
+    if list_floats:
+        floats = watching.floats_in(
+            live, [*encoding.keys.items(), *keys.items()], at_hand
+        )
     all_sizes = sizes + slice_sizes + [tensor.array.nbytes for tensor in at_once]
-    return Capture(batches(), all_sizes, texts, trained)
+    return Capture(batches(), all_sizes, texts, floats)
 
 
 def _type_of(node: Node, array: Array) -> DType:
@@ -189,7 +195,7 @@ def _read_slice(wanted: _Slice, live: Walk, transfer: Transfer) -> Tensor:
     variable = live.objects[node]
     box = regions.around(held)
     shape = cast(Shape, node.shape)
-    array = cast(Spread, transfer.spread(variable)).joined(variable, held, box)
+    array = cast(ShardedBackend, transfer.sharded(variable)).joined(variable, held, box)
     return Tensor(
         key, node.dtype, array, None if array.shape == shape else (box, shape)
     )
@@ -197,7 +203,7 @@ def _read_slice(wanted: _Slice, live: Walk, transfer: Transfer) -> Tensor:
 
 def _of_processes(
     differing: set[Node],
-    keys: Mapping[TensorNode, str],
+    keys: Mapping[LeafNode, str],
     at_hand: Mapping[Node, Arrays],
     count: int,
 ) -> dict[str, bytes]:
@@ -211,23 +217,26 @@ def _of_processes(
     return {PROCESSES_KEY: noted} if differing else {}
 
 
-def _read_states(
-    live: Walk, nodes: list[Node], session: Any
-) -> tuple[dict[Node, Arrays], set[Node]]:
-    """The arrays of each state, and the states that cannot be read."""
-    found, unread = {}, set()
-    for node in filter(live.states.__contains__, nodes):
+def _read_states(live: Walk, nodes: list[Node], session: Any) -> dict[Node, Arrays]:
+    """The arrays of all that is no variable. Raises for all that cannot be read."""
+    found: dict[Node, Arrays] = {}
+    cause = None
+    for node in nodes:
         try:
-            found[node] = live.states[node].read(session)
+            if type(node) is FoldedNode:
+                found[node] = plain.read(live.objects[node], node)
+            elif node in live.states:
+                found[node] = live.states[node].read(session)
         except (MemoryError, OSError):
             raise
         except Exception as error:  # A user's own method can raise anything.
-            is_error = node in live.must_be_read
-            if is_error and not isinstance(error, UnsavableError):
-                raise
-            live.report(node, str(error) or repr(error), is_error=is_error)
-            unread.add(node)
-    return found, unread
+            is_ours = isinstance(error, CheckpointError)
+            live.refuse(
+                node, str(error).rstrip(".") if is_ours else f"it raised {error!r}"
+            )
+            cause = cause or (None if is_ours else error)
+    live.raise_refusals(nodes, "save", cause)
+    return found
 
 
 def _refuse_if_unbuilt(live: Walk, nodes: list[Node]) -> None:
@@ -235,15 +244,15 @@ def _refuse_if_unbuilt(live: Walk, nodes: list[Node]) -> None:
 
     A checkpoint of an unbuilt model would look like a backup, and hold no weight.
     """
-    is_plain = live.kind(live.root) in (Kind.DICT, Kind.SEQUENCE)
+    is_plain = isinstance(live.root, DataNode)
     for top in live.root.children.values() if is_plain else [live.root]:
-        if live.kind(top) in LAYERS and not live.objects[top].built and top in nodes:
+        if is_layer(live.objects[top]) and not live.objects[top].built and top in nodes:
             # Neither a model that is only called through its parts nor one with a
             # spare layer ever counts as built, so look for a layer that has weights.
-            inner = [n for n in traversal.reach(top)[1:] if live.kind(n) is Kind.LAYER]
-            if not any(map(traversal.holds_required_state, inner or [top])):
+            inner = [n for n in traversal.reach(top)[1:] if live.handler(n) is LAYERS]
+            if not any(map(traversal.holds_weights, inner or [top])):
                 raise CheckpointError(
                     f"Cannot save {top.shown}: it is not built. {HOW_TO_BUILD}"
                 )
-    if not traversal.tensors_among(nodes):
+    if not traversal.leaves_among(nodes):
         raise CheckpointError("There is nothing to save: the root holds no state.")

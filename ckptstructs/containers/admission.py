@@ -2,42 +2,46 @@
 
 from typing import Any
 
-from ckptstructs.adapters import anatomy, uses_tensorflow
+from ckptstructs.adapters.imported import uses_tensorflow
 from ckptstructs.adapters.keras import active
-from ckptstructs.adapters.kinds import (
-    LAYERS,
-    STRUCTURES,
-    Kind,
+from ckptstructs.adapters.keras.classes import (
     generation_of,
+    is_layer,
     is_raw_variable,
-    kind_of,
 )
+from ckptstructs.adapters.python.structures import DICTS, SEQUENCES
+from ckptstructs.adapters.torch.handlers import MODULES, PARAMETERS
 from ckptstructs.containers.layer.wrapper import is_member
+from ckptstructs.live.handlers import (
+    handler_for,
+    search,
+)
+from ckptstructs.live.states import Stateful
 
 
 def objection(value: Any, container: Any) -> str | None:
     """Why `value` cannot be an entry of `container`, and what to do, or None."""
-    kind, name = kind_of(value), type(value).__name__
-    if kind is Kind.STATELESS and _is_no_dependency(value):
+    handler, name = handler_for(value), type(value).__name__
+    if _is_no_dependency(value):
         return "a container tracks every entry, so keep a NoDependency value outside it"
-    if kind in (Kind.SEQUENCE, Kind.DICT):
-        plain, ours = ("dict", "Mapping") if kind is Kind.DICT else ("list", "List")
+    if handler in (SEQUENCES, DICTS) or isinstance(value, tuple):
+        plain, ours = ("dict", "Mapping") if handler is DICTS else ("list", "List")
         return (
             f"it is a plain {plain}, and a copy would miss what is added to it later. "
             f"Wrap it: ckptstructs.{ours}(...)"
         )
     if isinstance(value, type):
         return f"it is the class {value.__name__}. Add an instance of it"
-    if kind in (*STRUCTURES, Kind.STATELESS):
+    if not handler.is_tracked or isinstance(handler, Stateful):
         return (
             f"a value of type {name} cannot be checkpointed. Add a layer, variable, "
             "metric, optimizer, tf.Module or container, and keep other values outside"
         )
-    if kind is Kind.PARAMETER:
+    if handler is PARAMETERS:
         return (
             "Keras does not train a bare torch parameter. Wrap it: keras.Variable(...)"
         )
-    if kind is Kind.TORCH_MODULE:
+    if handler is MODULES:
         if active.backend() == "torch":
             return None
         return f"Keras's {active.backend()} backend cannot train a torch {name}"
@@ -46,7 +50,7 @@ def objection(value: Any, container: Any) -> str | None:
             f"Keras's {active.backend()} backend cannot train a TensorFlow {name}. "
             "Use a keras.Variable or a keras.Layer"
         )
-    for _, member in anatomy.search(value, is_member):
+    for _, member in search(value, is_member):
         if problem := _member_objection(member, container):
             return f"it {'is' if member is value else 'holds'} {problem}"
     return None
@@ -68,7 +72,7 @@ def _member_objection(member: Any, container: Any) -> str | None:
             f"this container, is Keras {active.generation()}. Use one Keras throughout; "
             "TF_USE_LEGACY_KERAS=1, set before TensorFlow is imported, selects Keras 2"
         )
-    if kind_of(member) in LAYERS:
+    if is_layer(member):
         if any(layer is container for layer in member._flatten_layers()):
             return (
                 "this container or something that holds it, and a container cannot be "

@@ -49,9 +49,7 @@ class Container(ContainerLayer, Generic[Entry]):
 
     def _as_entry(self, key: str, value: Any, label: str) -> Any:
         if isinstance(value, tuple):
-            from ckptstructs.containers.list import List
-
-            return List(
+            return self._list_of(
                 self._as_entry(key, item, f"item {index} of {label}")
                 for index, item in enumerate(value)
             )
@@ -60,6 +58,10 @@ class Container(ContainerLayer, Generic[Entry]):
                 f"Cannot add {label} to a {type(self).__name__}: {reason}."
             )
         return value
+
+    def _list_of(self, entries: Iterable[Any]) -> "Container[Any]":
+        """Makes the `List` that a tuple becomes."""
+        raise NotImplementedError
 
     def _label(self, key: str) -> str:
         return f"entry {key!r}"

@@ -42,6 +42,9 @@ class List(Container[Entry]):
         first = len(self._entries.in_order)
         self._add((str(index), value) for index, value in enumerate(values, first))
 
+    def _list_of(self, entries: Iterable[Any]) -> List[Any]:
+        return List(entries)
+
     def copy(self) -> List[Entry]:
         """Returns a new `List` that shares these entries."""
         return self._with_same_entries()

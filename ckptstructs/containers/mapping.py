@@ -11,6 +11,7 @@ import six
 from ckptstructs.containers.base import AppendOnly, Container, Entry, RemovalError
 from ckptstructs.containers.layer.autograph import untraced
 from ckptstructs.containers.layer.configs import register
+from ckptstructs.containers.list import List
 
 _Default = TypeVar("_Default")
 
@@ -57,6 +58,9 @@ class Mapping(Container[Entry]):
         # Not through a dict, which would drop the first of two values for one key.
         pairs = [*source, *kwargs.items()]
         self._add((checked_key(key), value) for key, value in pairs)
+
+    def _list_of(self, entries: Iterable[Any]) -> List[Any]:
+        return List(entries)
 
     def setdefault(self, key: str, default: Entry | None = None) -> Entry:
         """Returns the entry under `key`, first adding `default` if there is none."""

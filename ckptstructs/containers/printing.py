@@ -6,18 +6,20 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any
 
-from ckptstructs.adapters import anatomy
-from ckptstructs.adapters.kinds import Kind, kind_of
+from ckptstructs.adapters.keras.classes import is_container, is_layer, is_variable
+from ckptstructs.live.handlers import (
+    tracked_parts,
+)
 
 
 def describe(value: Any) -> str:
-    kind, name = kind_of(value), type(value).__name__
-    if kind is Kind.CONTAINER:
+    name = type(value).__name__
+    if is_container(value):
         lines = "\n".join(_keyed(value) if hasattr(value, "keys") else _folded(value))
         return f"{name}(\n{textwrap.indent(lines, '  ')}\n)" if lines else f"{name}()"
-    if kind is Kind.VARIABLE:
+    if is_variable(value):
         return f"Variable({value.shape}, {getattr(value.dtype, 'name', value.dtype)})"
-    if kind is not Kind.LAYER:
+    if not is_layer(value):
         return name
     if not value.built:
         return f"{name}(unbuilt)"
@@ -26,12 +28,12 @@ def describe(value: Any) -> str:
 
 
 def _keyed(container: Any) -> Iterator[str]:
-    for key, entry in anatomy.parts(container):
+    for key, entry in tracked_parts(container):
         yield f"{key!r}: {describe(entry)}"
 
 
 def _folded(container: Any) -> Iterator[str]:
-    texts = [(key, describe(entry)) for key, entry in anatomy.parts(container)]
+    texts = [(key, describe(entry)) for key, entry in tracked_parts(container)]
     for text, run in itertools.groupby(texts, key=lambda keyed: keyed[1]):
         keys = [key for key, _ in run]
         if len(keys) == 1:

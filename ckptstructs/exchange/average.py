@@ -9,14 +9,14 @@ import numpy as np
 from ckptstructs import errors
 from ckptstructs.errors import ArgumentError, LoadReport, MismatchError, shortened
 from ckptstructs.exchange import copying
-from ckptstructs.exchange.roles import Role, roles_in
+from ckptstructs.exchange.treatments import Treatment, treatments_in
 from ckptstructs.formats import catalog
 from ckptstructs.formats.opening import opened, retried
 from ckptstructs.formats.run_records import RECORD_KEY
 from ckptstructs.formats.weights_file import WeightsFile
 from ckptstructs.graph.dtypes import Array, Sort
 from ckptstructs.graph.nodes import Node, StackNode, StoredNode
-from ckptstructs.graph.traversal import reach
+from ckptstructs.graph.traversal import firm_leaves
 from ckptstructs.storage.places import PathLike
 
 
@@ -57,7 +57,7 @@ def average(
         last = sources[-1]
         for source in sources[:-1]:
             _refuse_if_different(source, last)
-        weights = {t.key: n for n, t in last.with_role(Role.WEIGHT).items()}
+        weights = {t.key: n for n, t in last.treated_as(Treatment.WEIGHT).items()}
         if not weights:
             raise ArgumentError(f"{last.file.name} has no weights to average.")
 
@@ -96,10 +96,14 @@ class _Source:
         self.file, root = file, file.graph().root
         self.nodes = {name: node for node, name in catalog.identities(root).items()}
         self.tensors = {tensor.identity: tensor for tensor in catalog.tensors_in(file)}
-        self._roles = roles_in(file, root)
+        self._treatments = treatments_in(file, root)
 
-    def with_role(self, role: Role) -> dict[Hashable, catalog.Tensor]:
-        return {n: t for n, t in self.tensors.items() if self._roles[t.key] is role}
+    def treated_as(self, treatment: Treatment) -> dict[Hashable, catalog.Tensor]:
+        return {
+            n: t
+            for n, t in self.tensors.items()
+            if self._treatments[t.key] is treatment
+        }
 
     def outline(self) -> dict[Hashable, tuple[str, object]]:
         """All that must be the same in each file, as a path and a fact about it."""
@@ -108,7 +112,7 @@ class _Source:
             for name, node in self.nodes.items()
             if isinstance(node, StoredNode)
         }
-        for name, tensor in self.with_role(Role.WEIGHT).items():
+        for name, tensor in self.treated_as(Treatment.WEIGHT).items():
             if tensor.dtype.sort not in (Sort.FLOAT, Sort.COMPLEX):
                 raise ArgumentError(
                     f"Cannot average {tensor.path}: a list of over 1,000 arrays is "
@@ -171,7 +175,7 @@ def _wiring(source: _Source, model: Node | None) -> dict[Hashable, list[int]]:
 
 
 def _has_weights(layer: Node) -> bool:
-    return any(isinstance(n, StoredNode) for n in reach(layer, (), lambda *_: False))
+    return any(isinstance(n, StoredNode) for n in firm_leaves(layer))
 
 
 def _in_meaning(one: _Source, last: _Source) -> dict[str, str]:
@@ -181,7 +185,7 @@ def _in_meaning(one: _Source, last: _Source) -> dict[str, str]:
         for name, node in catalog.frozen_in(one.file).items()
         if name not in bases or node.checksum != bases[name].checksum
     }
-    ours, theirs = one.with_role(Role.MEANING), last.with_role(Role.MEANING)
+    ours, theirs = one.treated_as(Treatment.MEANING), last.treated_as(Treatment.MEANING)
     for name, tensor in (ours | theirs).items():
         if not (
             name in ours

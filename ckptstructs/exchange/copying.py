@@ -15,7 +15,7 @@ from ckptstructs.graph import lookup
 from ckptstructs.graph.dtypes import Array
 from ckptstructs.graph.nodes import LeftOutNode, Node, StoredNode
 from ckptstructs.graph.schemes import Scheme
-from ckptstructs.graph.traversal import reach
+from ckptstructs.graph.traversal import folded_around, reach
 from ckptstructs.storage import places
 from ckptstructs.storage.places import PathLike, Place
 
@@ -69,8 +69,10 @@ def copy(
 
     `without` are the keys of texts that would not be true of the copy.
     """
-    graph = file.graph().within(subtree)
-    nodes = reach(graph.root, lookup.skipped(graph.root, skip, "the file"))
+    graph = file.graph(subtree=subtree)
+    skipped = lookup.skipped(graph.root, skip, "the file")
+    _refuse_parts_of_nested_state(graph.root, skipped)
+    nodes = reach(graph.root, skipped)
     stored = [node for node in nodes if isinstance(node, StoredNode)]
     if not any(node.keys for node in stored):
         raise CheckpointError(f"There is nothing to write to {place}.")
@@ -94,6 +96,17 @@ def copy(
     else:
         count = _write_bundle(file, place, values, *_encoded(graph, nodes))
     return Copied(str(place), count, left_out)
+
+
+def _refuse_parts_of_nested_state(root: Node, skipped: set[Node]) -> None:
+    """A copy carries tensors as they are, and nested state is described by just one."""
+    whole = [node.shown for node in folded_around(skipped)]
+    if isinstance(root, StoredNode) and root.describe and not root.full_name:
+        whole.append("what subtree names")
+    if whole:
+        raise ArgumentError(
+            f"Cannot copy a part of plain state that is stored as one: {min(whole)}."
+        )
 
 
 def _encoded(

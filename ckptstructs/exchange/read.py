@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import difflib
+import json
 import weakref
 from collections.abc import Iterator, Mapping
 
 from ckptstructs.formats import catalog
 from ckptstructs.formats.opening import open_file, retried
+from ckptstructs.graph import lookup
 from ckptstructs.graph.dtypes import Array
+from ckptstructs.graph.nodes import Node, StoredNode
+from ckptstructs.graph.traversal import reach
 from ckptstructs.storage.places import PathLike
 
 
@@ -28,13 +32,35 @@ def read_weights(path: PathLike, *, subtree: str | None = None) -> Weights:
     return retried(lambda: Weights(path, subtree))
 
 
+def _values_in(folded: Node) -> Iterator[tuple[str, Array]]:
+    """The members of a dict that is stored as one, as they would be if stored apart."""
+    import numpy as np
+
+    for member in folded.members.values():
+        if lookup.is_folded_dict(member):
+            yield from _values_in(member)
+        elif isinstance(member, StoredNode) and member.describe:
+            value = member.describe()
+            if isinstance(value, dict) and value.get("type") == "float":
+                value = float(value["text"])
+            if not isinstance(value, int | float):
+                text = value if isinstance(value, str) else json.dumps(value)
+                value = np.array(text.encode(errors="surrogatepass"), object)
+            yield member.path, np.asarray(value)
+
+
 class Weights(Mapping[str, Array]):
     def __init__(self, path: PathLike, subtree: str | None) -> None:
         self._file = file = open_file(path)
         self._closer = weakref.finalize(self, file.close)
         try:
-            part = None if subtree is None else file.graph().within(subtree).root
-            self._keys = {t.path: t.key for t in catalog.tensors_in(file, part)}
+            root = file.graph(subtree=subtree).root
+            listed = catalog.tensors_in(file, None if subtree is None else root)
+            self._keys: dict[str, str | Array] = {t.path: t.key for t in listed}
+            for node in reach(root):
+                if lookup.is_folded_dict(node):
+                    self._keys.pop(node.path, None)
+                    self._keys.update(_values_in(node))
         except BaseException:
             self.close()
             raise
@@ -46,7 +72,9 @@ class Weights(Mapping[str, Array]):
             raise KeyError(f"{self._file.name} has no tensor {path!r}.{advice}")
         if not self._closer.alive:
             raise ValueError(f"{self._file.name} has been closed.")
-        return self._file.read(next(self._file.in_turn([self._keys[path]])))
+        if not isinstance(key := self._keys[path], str):
+            return key.copy()
+        return self._file.read(next(self._file.in_turn([key])))
 
     def __contains__(self, path: object) -> bool:
         return path in self._keys

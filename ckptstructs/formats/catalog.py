@@ -15,7 +15,7 @@ from ckptstructs.graph.nodes import (
     StackNode,
     StoredNode,
 )
-from ckptstructs.graph.traversal import holds_required_state, reach, tensors_among
+from ckptstructs.graph.traversal import holds_weights, leaves_among, reach
 
 
 class Tensor(NamedTuple):
@@ -93,8 +93,8 @@ def _numbers_for_made_up_names(model: StackNode) -> dict[Node, str]:
     names: dict[Node, str] = {}
     for layer in model.stack.values():
         is_made_up = not layer.label.name or layer.label.family
-        if is_made_up and tensors_among(reach(layer)):
-            sort = (isinstance(layer, StackNode), holds_required_state(layer))
+        if is_made_up and leaves_among(reach(layer)):
+            sort = (isinstance(layer, StackNode), holds_weights(layer))
             counts[sort] += 1
             names[layer] = f"\0{sort}{counts[sort]}"
     return names

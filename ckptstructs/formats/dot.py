@@ -6,7 +6,7 @@ from ckptstructs.errors import shortened
 from ckptstructs.formats.opening import opened
 from ckptstructs.graph import paths
 from ckptstructs.graph.nodes import Node, OptimizerNode, StoredNode
-from ckptstructs.graph.traversal import reach, tensors_among
+from ckptstructs.graph.traversal import leaves_among, reach
 from ckptstructs.storage import places
 
 
@@ -50,7 +50,7 @@ def _with_tensors(root: Node) -> list[Node]:
     for node in nodes:
         for child in node.children.values():
             above.setdefault(child, []).append(node)
-    pending: list[Node] = [*tensors_among(nodes)]
+    pending: list[Node] = [*leaves_among(nodes)]
     kept = {root, *pending}
     for node in pending:
         pending += [parent for parent in above.get(node, ()) if parent not in kept]

@@ -7,12 +7,16 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from ckptstructs.errors import CorruptCheckpointError
+from ckptstructs.formats.bundle.keys import FORMAT_VERSION
 from ckptstructs.graph import lookup, regions
 from ckptstructs.graph.dtypes import Array, Spec
 from ckptstructs.graph.nodes import Node
 from ckptstructs.graph.regions import Region
+from ckptstructs.graph.roles import Role
 from ckptstructs.graph.schemes import Scheme
-from ckptstructs.graph.traversal import settle_paths
+from ckptstructs.graph.traversal import freeze, settle_paths
+
+_NO_TENSORS = (Role.VALUE, Role.OBJECT, Role.LEARNED, Role.GIVEN)
 
 
 class FileGraph(NamedTuple):
@@ -32,16 +36,27 @@ class FileGraph(NamedTuple):
     has_loose_slots: bool = False
     holds_text: bool = True
 
-    def within(self, subtree: str | None) -> FileGraph:
-        """The part at that path, whose nodes' paths then start from there."""
-        if subtree is None:
-            return self
-        lookup.check_paths([subtree], "subtree")
-        node = lookup.find(self.root, subtree, disk_names=True)
-        if node is None:
-            raise lookup.no_such_path("subtree", subtree, "the file", self.root)
-        settle_paths(node)
-        return self._replace(root=node)
+    @property
+    def is_from_an_older_release(self) -> bool:
+        return 0 < self.version < FORMAT_VERSION
+
+    @property
+    def has_all_wiring(self) -> bool:
+        return self.scheme is Scheme.OBJECTS and self.version >= 2
+
+    @property
+    def recast(self) -> dict[Role, Role]:
+        """The roles of live state that such a file cannot hold, and what each becomes."""
+        found = {}
+        if self.scheme is not Scheme.OBJECTS or not self.holds_text:
+            # Loose slots have a warning of their own.
+            slots = Role.BOOKKEEPING if self.has_loose_slots else Role.BEYOND_FORMAT
+            found = dict.fromkeys(_NO_TENSORS, Role.BEYOND_FORMAT)
+            found[Role.OPTIMIZER] = slots
+        if self.generation is None:
+            found |= dict.fromkeys((Role.VALUE, Role.OBJECT), Role.BEYOND_FORMAT)
+            found |= dict.fromkeys((Role.METRIC, Role.GIVEN), Role.BOOKKEEPING)
+        return found
 
 
 class Described(Protocol):
@@ -80,12 +95,28 @@ class WeightsFile(abc.ABC):
     descriptions: Collection[str] = ()
     tensors: Mapping[str, Spec]
 
-    @abc.abstractmethod
-    def graph(self, layer_classes: Collection[str] = ()) -> FileGraph:
-        """Describes what the file holds, as nodes.
+    def graph(
+        self, layer_classes: Collection[str] = (), subtree: str | None = None
+    ) -> FileGraph:
+        """Describes what the file holds, or the part at `subtree`, as frozen nodes.
 
         `layer_classes` names further classes that made-up names may come from.
         """
+        graph = self.make_graph(layer_classes)
+        nodes = settle_paths(graph.root)
+        if subtree is not None:
+            lookup.check_paths([subtree], "subtree")
+            part = lookup.find(graph.root, subtree, disk_names=True)
+            if part is None:
+                raise lookup.no_such_path("subtree", subtree, "the file", graph.root)
+            graph = graph._replace(root=part)
+            settle_paths(part)
+        freeze(nodes)
+        return graph
+
+    @abc.abstractmethod
+    def make_graph(self, layer_classes: Collection[str]) -> FileGraph:
+        """Makes new nodes, which have no paths yet."""
 
     @abc.abstractmethod
     def check_sizes(self, keys: Sequence[str]) -> None:

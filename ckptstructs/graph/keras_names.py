@@ -1,7 +1,8 @@
 """What the generations of Keras call the same state. Files and live objects share these."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 # A layer's edge in an old file, and what Keras 3 calls it, where the old is not found.
 RENAMED = {
@@ -106,3 +107,10 @@ def optimizer_part(attribute: str) -> str:
 def legacy_slot(name: str) -> str:
     """Keras 3's name for a slot of a legacy optimizer."""
     return _LEGACY_SLOTS.get(name, name)
+
+
+def common_settings(config: Mapping[str, Any]) -> str:
+    """The settings that a stored config and a layer's attributes give alike, on any Keras."""
+    names = ("strides", "pool_size", "dilation_rate", "padding", "go_backwards")
+    values = map(config.get, names)
+    return repr([list(v) if isinstance(v, list | tuple) else v for v in values])

@@ -18,7 +18,7 @@ class Label(NamedTuple):
     aliases: frozenset[str] = frozenset()
 
 
-class Place(NamedTuple):
+class GraphPosition(NamedTuple):
     """Where a layer stands in a Functional model."""
 
     # Digests of the nearest chosen names on either side, or "" where there is none.

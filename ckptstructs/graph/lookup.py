@@ -5,8 +5,9 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from ckptstructs.errors import ArgumentError
-from ckptstructs.graph import paths
-from ckptstructs.graph.nodes import Node, OptimizerNode, StackNode
+from ckptstructs.graph import forms, paths
+from ckptstructs.graph.nodes import Node, OptimizerNode, StackNode, StoredNode
+from ckptstructs.graph.roles import Role
 from ckptstructs.graph.traversal import reach
 
 # A path, or a pattern that matches whole paths.
@@ -17,12 +18,12 @@ def find(root: Node, path: str, *, disk_names: bool = False) -> Node | None:
     """The node at `path`. `disk_names` also accepts `layer_with_weights-N`."""
     node = root
     for name in paths.split(path):
-        child = node.children.get(name)
+        child = node.members.get(name)
         if child is None and disk_names and isinstance(node, StackNode):
             child = node.stack.get(name)
         if child is None and name:  # A stray slash is no key, unless it is one.
             # `backbone` is often a property, and `_backbone` what holds the layer.
-            child = node.aliases.get(name) or node.children.get(f"_{name}")
+            child = node.children.get(f"_{name}")
             if not child:
                 slots = node.slots_by_path if isinstance(node, OptimizerNode) else {}
                 return slots.get(path)
@@ -76,11 +77,33 @@ def _all_paths(root: Node) -> Iterator[str]:
 
     A shared node has one for each edge that leads to it.
     """
-    for node in reach(root):
+    for node in with_members_of_dicts(root):
         above = "" if node is root else f"{node.path}/"
-        yield from (above + paths.escape(name) for name in node.children)
+        members = node.members if is_folded_dict(node) else node.children
+        yield from (above + paths.escape(name) for name in members)
         if isinstance(node, OptimizerNode):
             yield from node.slots_by_path
+
+
+def with_members_of_dicts(root: Node) -> list[Node]:
+    """All nodes, and those in folded dicts. A folded list may have millions of members."""
+    nodes = reach(root)
+    for node in nodes:
+        nodes += node.members.values() if is_folded_dict(node) else ()
+    return nodes
+
+
+def is_folded_dict(node: Node) -> bool:
+    if node.role is not Role.VALUE:
+        return False
+    form = (
+        node.describe() if isinstance(node, StoredNode) and node.describe else node.form
+    )
+    return (
+        isinstance(form, dict)
+        and str(form.get("type")) in forms.DICTS
+        and bool(node.members)
+    )
 
 
 def no_such_path(argument: str, path: str, where: str, *roots: Node) -> ArgumentError:

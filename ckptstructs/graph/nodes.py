@@ -1,16 +1,22 @@
-"""The object graph, which describes a live model and a checkpoint file alike."""
+"""The object graph, which describes a live root and a checkpoint file alike.
+
+Whoever makes a graph ends by freezing it. Matching, loading and saving only read it.
+"""
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Collection, Mapping, Sequence, Set
-from typing import cast
+import weakref
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple, cast
 
 from ckptstructs.errors import CheckpointError
-from ckptstructs.graph import paths
+from ckptstructs.graph import forms, paths
 from ckptstructs.graph.dtypes import DType, Shape, Spec
-from ckptstructs.graph.labels import Label, Place
-from ckptstructs.graph.wiring import Call
+from ckptstructs.graph.forms import Form
+from ckptstructs.graph.labels import GraphPosition, Label
+from ckptstructs.graph.roles import Role
 
 MAX_DEPTH = 200
 MAX_NODES = 1_000_000
@@ -18,76 +24,83 @@ MAX_NODES = 1_000_000
 DESCRIPTION = "-json"
 # That of the one tensor which its many small arrays share.
 PACKED = "-packed"
+_SYMMETRIC = {"Add", "Average", "Maximum", "Minimum", "Multiply"}
+_SYMMETRIC_OF_KERAS_2 = {
+    f"TFOpLambda({name})"
+    for name in ("_add_dispatch", "add", "add_n", "multiply", "maximum", "minimum")
+}
 
 
 class Node:
-    """An object, with named edges to the objects and tensors that it holds."""
+    """An object, with named edges to the objects and tensors that it holds.
 
-    parent: Node | None = None
-    name = ""
+    Attributes:
+        path: The first path by which it is reached.
+        form: For plain data, what it takes to make the like of it.
+    """
+
+    name = path = ""
     depth = 0
-    _path: str | None = None
-    # The edges whose state need not have a counterpart on the other side.
-    optional: Set[str] = frozenset()
-    # Those among them for which a load then warns.
-    lenient: Set[str] = frozenset()
-    # Further names that a path may use, since earlier releases did.
-    aliases: Mapping[str, Node] = {}
+    role = Role.WEIGHT
+    form: Form | None = None
+    # Weak, so that a graph is freed at once, and is no work for the cycle collector.
+    _parent: weakref.ref[Node] | None = None
 
     def __init__(self, children: dict[str, Node] | None = None) -> None:
         self.children = children or {}
 
     @property
-    def path(self) -> str:
-        """The first path by which the node is reached."""
-        if self._path is None:
-            above = self.parent
-            name = paths.escape(self.name)
-            self._path = f"{above.path}/{name}" if above and above.parent else name
-        return self._path
+    def parent(self) -> Node | None:
+        return self._parent() if self._parent else None
+
+    @property
+    def members(self) -> Mapping[str, Node]:
+        """What a path may lead to from here: its children, or what a leaf has folded up."""
+        return self.children
 
     @property
     def shown(self) -> str:
-        return self.path if self.parent else "the root"
+        return self.path if self.depth else "the root"
 
     @property
     def stack_edge(self) -> str | None:
         """`layer_with_weights-N` or the like, if its parent stacks this layer."""
-        if not isinstance(self.parent, StackNode):
-            return None
-        return self.parent.edges.get(self)
+        above = self.parent
+        return above.edges.get(self) if isinstance(above, StackNode) else None
 
     def add(self, name: str, child: Node) -> None:
         self.children[name] = child
 
-    def excuse(self, *names: str, with_warning: bool = False) -> None:
-        """Lets the state under these edges be on one side only."""
-        self.optional = _grown(self.optional, names)
-        if with_warning:
-            self.lenient = _grown(self.lenient, names)
-
-    def place(self, parent: Node | None, name: str, path: str | None = None) -> None:
-        self.parent, self.name, self._path = parent, name, path
-        self.depth = depth = 0 if parent is None else parent.depth + 1
-        if depth > MAX_DEPTH:
-            check_depth(depth, self.path)
-
-
-def _grown(names: Set[str], more: Collection[str]) -> Set[str]:
-    """Adds names to a set.
-
-    In place if it can be, since a dict of a million keys excuses each in turn.
-    """
-    grown = names if isinstance(names, set) else set(names)
-    grown.update(more)
-    return grown
+    def attach(self, parent: Node | None, name: str) -> None:
+        """Makes that the node's own path."""
+        self.name = name
+        if parent is None:
+            self._parent, self.depth, self.path = None, 0, ""
+            return
+        self._parent, self.depth = weakref.ref(parent), parent.depth + 1
+        own = name if name.isidentifier() else paths.escape(name)
+        self.path = f"{parent.path}/{own}" if parent.depth else own
+        if self.depth > MAX_DEPTH:
+            check_depth(self.depth, self.path)
 
 
-class TensorNode(Node):
+class LeafNode(Node):
     """A node that holds values itself: one of those below."""
 
 
-class VariableNode(TensorNode):
+class DataNode(Node):
+    """A live dict, list, record or plain value, outside any layer.
+
+    Attributes:
+        is_plain: Whether it holds only values and arrays, and so can take a file's whole.
+        has_arrays: Whether there are arrays or weights in it, other than a log's scalars.
+        resizes: Whether it takes the file's keys or length.
+    """
+
+    is_plain, has_arrays, resizes = True, False, False
+
+
+class VariableNode(LeafNode):
     """A live variable.
 
     Attributes:
@@ -113,7 +126,7 @@ class VariableNode(TensorNode):
         return math.prod(cast(Shape, self.shape)) * self.dtype.width if known else 0
 
 
-class StateNode(TensorNode):
+class StateNode(LeafNode):
     """Live values whose number differs from run to run, as a table's do.
 
     Attributes:
@@ -125,14 +138,32 @@ class StateNode(TensorNode):
         self.attribute = attribute
 
 
-class StoredNode(TensorNode):
+class FoldedNode(DataNode, LeafNode):
+    """Live plain data that is saved as one piece, however much is in it.
+
+    Its members get nodes only if a path leads into it.
+    """
+
+    unfold: Callable[[Node], Mapping[str, Node]] | None = None
+
+    @functools.cached_property
+    def members(self) -> Mapping[str, Node]:
+        return self.unfold(self) if self.unfold else {}
+
+
+class StoredNode(LeafNode):
     """Values in a file.
 
     Attributes:
         keys: The keys of its tensors, by suffix. A variable has the one suffix "".
         spec: That of the tensor with the suffix "", if there is one.
         full_name: The variable's name when it was saved, with its layers' names.
+        describe: For nested state, what reads its description.
+        specs: For nested state, those of the file's tensors, by key.
     """
+
+    describe: Callable[[], Any] | None = None
+    specs: Mapping[str, Spec] = {}
 
     def __init__(
         self, keys: dict[str, str], spec: Spec | None, full_name: str = ""
@@ -140,6 +171,42 @@ class StoredNode(TensorNode):
         self.children = {}
         self.keys, self.spec, self.full_name = keys, spec, full_name
         self.shape = spec.shape if spec else None
+
+    @functools.cached_property
+    def split(self) -> forms.Split | None:
+        try:
+            return forms.split(self.describe()) if self.describe else None
+        except (LookupError, TypeError, ValueError):
+            return None  # A load says what is wrong with the description.
+
+    @functools.cached_property
+    def members(self) -> Mapping[str, Node]:
+        if not self.split:
+            return self.children
+        found = {name: self._member(part) for name, part in self.split.members.items()}
+        for name, member in found.items():
+            member.attach(self, name)
+        return found
+
+    def _member(self, description: Any) -> Node:
+        if description in (forms.SETTING, forms.SKIPPED):
+            absent = Node()
+            absent.form = description
+            return absent
+        is_array = isinstance(description, dict) and "dtype" in description
+        if key := is_array and self.keys.get(str(description.get("key"))):
+            member = StoredNode({"": key}, self.specs[key])
+            member.form = {"type": "array", "of": description.get("of")}
+        else:
+            member = StoredNode(self.keys, None)
+            member.describe, member.specs = lambda: description, self.specs
+        has_arrays = is_array or (self.role is Role.ARRAY and _is_nested(description))
+        member.role = Role.ARRAY if has_arrays else Role.VALUE
+        return member
+
+
+def _is_nested(description: Any) -> bool:
+    return isinstance(description, dict | list)
 
 
 class LeftOutNode(StoredNode):
@@ -179,6 +246,35 @@ class LayerNode(Node):
     is_left_out = False
 
 
+class Call(NamedTuple):
+    """One use of a layer or an operation. A model lists each after those that feed it.
+
+    Attributes:
+        layer: None for an operation that is no layer.
+        kind: The class of Keras that it is or extends, or "" for one of the user's own.
+        detail: Its very class, with its activation or, for an input, its shape.
+        sources: For each argument, the position of a call and which of its outputs.
+        key: Its key, if it is in a dict of inputs.
+        ends: An item for each model output that it gives: the dict key, or "".
+        serial: Grows in the order in which the calls were made, if Keras tells that.
+        settings: A digest of its plain config and arguments, to tell twins apart.
+    """
+
+    layer: LayerNode | None
+    kind: str
+    detail: str
+    sources: tuple[tuple[int, int], ...] = ()
+    key: str = ""
+    ends: tuple[str, ...] = ()
+    serial: int | None = None
+    settings: str = ""
+
+    @property
+    def is_symmetric(self) -> bool:
+        """Whether the order of its arguments is no part of the wiring."""
+        return self.kind in _SYMMETRIC or self.detail in _SYMMETRIC_OF_KERAS_2
+
+
 class StackNode(LayerNode):
     """A Sequential or Functional model, whose layers have no attributes to name them.
 
@@ -186,7 +282,7 @@ class StackNode(LayerNode):
         stack: The layers in order, each under its edge name on disk.
         attribute_names: Which of the children are attributes.
         wiring: Its calls. Only a file from format version 2 on has them.
-        places: What format version 1 had in place of that, for a Functional model.
+        positions: Where each layer stands, for a Functional model and a file with no wiring.
     """
 
     is_model = True
@@ -195,7 +291,7 @@ class StackNode(LayerNode):
     edges: Mapping[Node, str] = {}  # The other way round.
     attribute_names: Collection[str] = ()
     wiring: Sequence[Call] = ()
-    places: Mapping[LayerNode, Place] = {}
+    positions: Mapping[LayerNode, GraphPosition] = {}
 
     def add(self, name: str, child: Node) -> None:
         """Whatever is added to its layers is an attribute."""
@@ -226,22 +322,37 @@ class OptimizerNode(Node):
         hyperparameters: The plain numbers that a legacy optimizer keeps in variables.
     """
 
+    role = Role.OPTIMIZER
     algorithm: str | None = None
     is_built = True
     slots: Mapping[tuple[str, Node], Node] = {}
     hyperparameters: Mapping[str, float] = {}
-    # Two indexes, which `place_slots` makes.
+    # Two indexes, which `attach_slots` makes.
     slots_by_path: Mapping[str, Node] = {}
     variable_of: Mapping[Node, Node] = {}
 
-    def place_slots(self) -> None:
+    def attach_slots(self) -> None:
         above = f"{self.path}/" if self.parent else ""
         for (name, variable), slot in self.slots.items():
-            slot.place(self, name, f"{above}{paths.escape(name)}/{variable.path}")
+            slot.attach(self, name)
+            slot.path = f"{above}{paths.escape(name)}/{variable.path}"
         self.slots_by_path = {slot.path: slot for slot in self.slots.values()}
         self.variable_of = {
             slot: variable for (_, variable), slot in self.slots.items()
         }
+
+
+def form_of(node: Node) -> Form | None:
+    """The form of a node, also of one that a file has folded."""
+    return node.split.form if isinstance(node, StoredNode) and node.split else node.form
+
+
+def free_name(taken: Collection[str], stem: str) -> str:
+    name, count = stem, 0
+    while name in taken:
+        count += 1
+        name = f"{stem}_{count}"
+    return name
 
 
 def check_depth(depth: int, path: str) -> None:

@@ -5,12 +5,15 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from ckptstructs.errors import MismatchError, shortened
-from ckptstructs.graph.nodes import LayerNode, Node, OptimizerNode, TensorNode
+from ckptstructs.graph.nodes import LayerNode, LeafNode, Node, OptimizerNode
 from ckptstructs.graph.paths import quoted
-from ckptstructs.graph.traversal import reach, tensors_among
+from ckptstructs.graph.roles import Role
+from ckptstructs.graph.traversal import leaves_among, reach
 from ckptstructs.matching.match import Match
+from ckptstructs.matching.pairing import (
+    shapes_in,
+)
 from ckptstructs.matching.plan import Plan
-from ckptstructs.matching.stacks import shapes_in
 
 HOW_TO_BUILD = "Call the model on a batch first, or call its build(input_shape)."
 _MOST_SUGGESTED = 8
@@ -22,17 +25,19 @@ def mismatch_error(
     allow_missing: bool,
     allow_unused: bool,
     unavailable: Collection[str] = (),
+    is_from_an_older_release: bool = False,
 ) -> MismatchError:
     """Words all that does not fit, with what to do.
 
     No advice is given that needs one of the `unavailable` arguments.
     """
     report = plan.report(failed=True)
-    missing = [] if allow_missing and plan.loads_a_weight else plan.missing
-    unused = [] if allow_unused and plan.loads_a_weight else plan.unused
+    missing = [] if allow_missing and plan.loads_something else plan.missing
+    is_short = bool(missing or (plan.missing_within and not allow_missing))
+    unused = [] if allow_unused and plan.loads_something else plan.unused
     rows = {
         "not built yet": shortened([node.shown for node in plan.unbuilt]),
-        "missing from the file": shortened(report.missing) if missing else "",
+        "missing from the file": shortened(report.missing) if is_short else "",
         "only in the file": shortened(report.unused) if unused else "",
         "does not fit": shortened(
             [f"{node.shown} {problem}" for node, problem in plan.mismatched.items()],
@@ -47,6 +52,14 @@ def mismatch_error(
     lines += filter(
         None, (_usable(a, unavailable) for a in _advice(plan, missing, unused))
     )
+    is_no_weight = any(node.role is not Role.WEIGHT for node in missing)
+    if is_from_an_older_release and is_short and (is_no_weight or not missing):
+        lines.append(
+            "An earlier release wrote this file, and saved less. For what it lacks to keep "
+            "its value, pass allow_missing=True."
+        )
+    elif is_short and not missing:
+        lines.append("For that to keep its value, pass allow_missing=True.")
     return MismatchError("\n".join(lines), report)
 
 
@@ -60,23 +73,21 @@ def _usable(advice: str, unavailable: Collection[str]) -> str:
     )
 
 
-def cautions(name: str, plan: Plan, unavailable: Collection[str]) -> list[str]:
+def cautions(
+    name: str, plan: Plan, unavailable: Collection[str], has_loose_slots: bool
+) -> list[str]:
     """What to warn of in a load that goes ahead."""
-    return [_usable(caution, unavailable) for caution in _cautions(name, plan)]
+    return [_usable(c, unavailable) for c in _cautions(name, plan, has_loose_slots)]
 
 
-def _cautions(name: str, plan: Plan) -> Iterator[str]:
-    active = set(plan.active)
-    here = [node.path for node in plan.one_sided if node in active]
-    there = [plan.file_path(node) for node in plan.one_sided if node not in active]
-    sides = {
-        "is not in the file, and keeps its value": here,
-        "is only in the file": there,
-    }
-    if told := [
-        f"{shortened(paths)} {where}" for where, paths in sides.items() if paths
-    ]:
-        yield f"In loading {name}, {'; '.join(told)}. If that is meant, pass it to skip."
+def _cautions(name: str, plan: Plan, has_loose_slots: bool) -> Iterator[str]:
+    active = set(plan.active) if plan.match.unsure else ()
+    has_loose_slots |= any(len(leaves_among(reach(n))) > 2 for n in plan.match.loose)
+    if kept := [node.path for node in plan.beyond_format]:
+        yield (
+            f"In loading {name}, {shortened(kept)} is not in the file, whose format cannot "
+            "hold it, and keeps its value. If that is meant, pass it to skip."
+        )
     if unsure := [node.path for node in plan.match.unsure if node in active]:
         yield (
             f"{shortened(unsure)} have look-alikes, and {name} does not tell for sure "
@@ -85,15 +96,10 @@ def _cautions(name: str, plan: Plan) -> Iterator[str]:
         )
     optimizers = [n for n in plan.active if isinstance(n, OptimizerNode)]
     fresh = [node.shown for node in optimizers if node not in plan.match.partners]
-    if fresh and plan.match.has_loose_slots:
+    if fresh and has_loose_slots:
         yield (
             f"{name} has optimizer state, but does not say which variable each part is "
             f"for, so {shortened(fresh)} is not loaded. If that is meant, pass it to skip."
-        )
-    if reordered := [node.path for node in plan.match.reordered if node in active]:
-        yield (
-            f"The input of {shortened(reordered)} is concatenated in another order than "
-            f"in {name}, so its weights will not mean what they did."
         )
 
 
@@ -104,7 +110,7 @@ def _advice(
     if plan.unbuilt:
         yield f"Weights exist only once their layers are built. {HOW_TO_BUILD}"
         return
-    if subtree := _likely_subtree(match) if not plan.loads_a_weight else None:
+    if subtree := _likely_subtree(match) if not plan.loads_something else None:
         yield f"The model seems to sit further down. Pass subtree={quoted(subtree)}."
         return
     if plan.other_bases and missing:
@@ -113,6 +119,9 @@ def _advice(
             "these. Load that base first. To use this one anyway, pass allow_missing=True."
         )
         return
+    if plan.reordered:
+        meant = _rename(((n, match.partners[n][0]) for n in plan.reordered), None)
+        yield f"Those weights would not mean what they did. If that is meant, pass {meant}."
     for alternative in list(plan.ambiguous.values())[:2]:
         contested = {layer for both in alternative for layer in both}
         positional = [both for both in match.pairs if not contested.isdisjoint(both)]
@@ -131,13 +140,13 @@ def _advice(
     ours, theirs = _whole_parts(missing, match), _whole_parts(unused, match)
     if moved := _lookalikes(ours, theirs):
         yield f"If that part was renamed, pass {_rename(moved)}."
-    if not plan.loads_a_weight and not plan.mismatched:
+    if not plan.loads_something and not plan.mismatched:
         yield "No weight in the file has a place in the root."
         return
     leaves = {
         node
         for node in plan.active
-        if all(isinstance(child, TensorNode) for child in node.children.values())
+        if all(isinstance(child, LeafNode) for child in node.children.values())
     }
     misfits = [_layer_of(node, leaves) for node in plan.mismatched]
     parts = [n.path for n in (*ours, *misfits)] + [plan.file_path(n) for n in theirs]
@@ -189,12 +198,12 @@ def _variable_served_by(node: Node) -> Node | None:
 def _layer_of(node: Node, leaves: set[Node]) -> Node:
     """The layer, since half of one is seldom worth loading, or else the node."""
     above = node.parent
-    if not isinstance(node, TensorNode):
+    if not isinstance(node, LeafNode):
         return node
     if isinstance(above, OptimizerNode) and above.slots:
         variable = _variable_served_by(node)
         return _layer_of(variable, leaves) if variable else above
-    if isinstance(above, LayerNode | OptimizerNode) and above.parent:
+    if isinstance(above, LayerNode | OptimizerNode) and above.depth:
         return above if above in leaves else node
     return node
 
@@ -203,7 +212,11 @@ def _lookalikes(ours: list[Node], theirs: list[Node]) -> list[tuple[Node, Node]]
     """Pairs of parts that have the same shapes as each other, and as no other."""
 
     def unique(parts: list[Node]) -> dict[str, Node]:
-        parts = [part for part in parts[:100] if not isinstance(part, OptimizerNode)]
+        parts = [
+            part
+            for part in parts[:100]
+            if not isinstance(part, OptimizerNode) and shapes_in(part)
+        ]
         shapes = [str(shapes_in(part)) for part in parts]
         named = zip(shapes, parts, strict=True)
         return {shape: part for shape, part in named if shapes.count(shape) == 1}
@@ -219,8 +232,8 @@ def _likely_subtree(match: Match) -> str | None:
     candidates = [n for n in reach(match.saved)[1:40] if n.depth < 3 and n.children]
 
     def score(node: Node) -> int:
-        trial = type(match)(match.live, node, {}, [])
-        return len(tensors_among(ours for ours, _ in trial.pairs))
+        trial = Match(match.live, node, {}, [], match.scheme)
+        return len(leaves_among(ours for ours, _ in trial.pairs))
 
     best = max(candidates, key=score, default=None)
     return best.path if best and score(best) else None

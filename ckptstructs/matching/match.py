@@ -1,98 +1,166 @@
-"""Walks a live graph and a saved one together, pairing their nodes by structure."""
+"""Walks a live graph and a saved one together, and has the file's pairers pair their nodes."""
 
-from collections import Counter
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 from ckptstructs.errors import ArgumentError
-from ckptstructs.graph import keras_names, lookup, paths
+from ckptstructs.graph import lookup, paths
 from ckptstructs.graph.nodes import (
-    DESCRIPTION,
     LayerNode,
+    LeafNode,
     Node,
     OptimizerNode,
     StackNode,
     StoredNode,
-    TensorNode,
-    VariableNode,
 )
+from ckptstructs.graph.schemes import Scheme
 from ckptstructs.graph.traversal import (
-    holds_required_state,
+    ancestors,
+    holds_weights,
+    leaves_among,
     reach,
-    required_tensors,
-    tensors_among,
 )
-from ckptstructs.matching import stacks
+from ckptstructs.matching.pairers import PAIRERS, lineups
+from ckptstructs.matching.pairers.of_data import Way, way_to_load
+from ckptstructs.matching.pairing import Known, Pairing, Pairs
 from ckptstructs.matching.renaming import ByFunction
-from ckptstructs.matching.wired import WiredPairer
 
-Pairs = Sequence[tuple[Node, Node]]
 Rename = Mapping[str, str] | Callable[[str], str | None]
 
 
-class Match:
+class Match(Known):
     """Which saved nodes answer to which live ones.
 
     Attributes:
         pairs: Every pair. A shared node can be in several.
-        partners: The other side's nodes, for each node of either side that has any.
-        skipped: The nodes that `skip` names, with their partners.
+        whole: Those pairs whose live node is no leaf, and yet is loaded in one piece.
+        unfolded: The leaves of either side whose members count in their place.
+        around_named: The nodes on the paths that `skip` and `rename` give.
         ambiguous: For each model whose layers can be paired in two ways, the other way.
-        unsure: Live layers that are paired by position, and may have changed places.
-        reordered: Live layers whose input is joined in another order than in the file.
-        set_by_hooks: Live variables that their layers' own code loads.
-        has_loose_slots: Whether the file has optimizer state that it ties to no variable.
+        unsure: Live layers that only their order pairs, as the file holds nothing else.
+        reordered: Live layers whose inputs have changed places.
+        by_hooks: Nodes of either side that a layer's own code loads.
+        stand_ins: The nodes that a pairer has made, each for tensors of a saved layer.
+        loose: The file's optimizers whose state is tied to no variable.
     """
 
-    has_loose_slots = False
-
     def __init__(
-        self, live: Node, saved: Node, rename: Rename, skip: Sequence[str]
+        self,
+        live: Node,
+        saved: Node,
+        rename: Rename,
+        skip: Sequence[str],
+        scheme: Scheme = Scheme.OBJECTS,
     ) -> None:
-        self.live, self.saved = live, saved
-        self.pairs: list[tuple[Node, Node]] = []
-        self.partners: dict[Node, list[Node]] = {}
+        super().__init__(live)
+        self.saved, self.scheme, self._pairers = saved, scheme, PAIRERS[scheme]
+        self.pairs: Pairs = []
+        self.whole: set[tuple[Node, Node]] = set()
+        self.unfolded: set[Node] = set()
+        self.around_named: set[Node] = set()
         self.ambiguous: dict[Node, Pairs] = {}
         self.unsure: list[Node] = []
         self.reordered: list[Node] = []
-        self.set_by_hooks: list[Node] = []
-        self._unnamed: dict[Node | None, set[LayerNode]] = {}
+        self.by_hooks: list[Node] = []
+        self.stand_ins: dict[Node, Node] = {}
+        self.loose: set[Node] = set()
+        self._pending: deque[tuple[Node, Node]] = deque()
+        self._by_function: ByFunction | None = None
+
         named = [self._find_skipped(path) for path in skip]
         self.skipped = {node for ours, theirs in named if (node := ours or theirs)}
-        for ours, theirs in named:
-            if isinstance(ours, LayerNode) and isinstance(theirs, LayerNode):
-                self._refuse_skip_with_two_meanings(ours, theirs)
-
-        self._renamed: set[Node] = set()
-        self._by_function: ByFunction | None = None
-        if isinstance(rename, Mapping):
-            renamed = [self._find_renamed(old, new) for old, new in rename.items()]
-            self._renamed.update(node for both in renamed for node in both)
-            for both in renamed:
-                self._pair(*both)
-        else:
-            self._by_function = ByFunction(self._rename)
-            self._by_function.start(live, saved, rename)
-        self._pair_unless_renamed(live, saved)
-        self._waiting_stacks: list[tuple[Any, StackNode]] = []
+        self._note_named(*(node for both in named for node in both))
+        self._refuse_skips_with_two_meanings(named)
+        self._apply(rename)
+        if not {live, saved} & self.renamed:
+            self._pair(live, saved)
         self._pair_all_below()
-        for ours, theirs in self.pairs.copy():
-            if isinstance(ours, OptimizerNode) and isinstance(theirs, OptimizerNode):
-                self._pair_slots(ours, theirs)
-
+        self._pair_slots()
         for node in list(self.skipped):
             self.skipped.update(self.partners.get(node, ()))
         # A made-up name may mean another layer in the file, which is then no match.
         self.skipped |= {t for _, t in named if t and t not in self.partners}
+        if scheme is not Scheme.OBJECTS:
+            self._skip_partners_of_skipped_leaves()
+        if self._pairers.lists_layers is not None:
+            self._doubt_twins_by_order(self._pairers.lists_layers)
+
+    def path_when_saved(self, ours: Node) -> str | None:
+        theirs = self.partners.get(ours, [None])[0]
+        return (theirs.full_name or None) if isinstance(theirs, StoredNode) else None
 
     def _pair_all_below(self) -> None:
-        # The list grows on the way.
-        for position, (ours, theirs) in enumerate(self.pairs, 1):
-            if ours.children and theirs.children:
-                self._pair_children(ours, theirs)
+        waiting: deque[tuple[Node, Node]] = deque()
+        while self._pending or waiting:
             # Attributes and keys are the surer guide, so they go first.
-            while position == len(self.pairs) and self._waiting_stacks:
-                self._pair_stacks(*self._waiting_stacks.pop(0))
+            is_first = bool(self._pending)
+            ours, theirs = (self._pending or waiting).popleft()
+            pairer = self._pairers.children if is_first else self._pairers.layers
+            found = pairer(self, ours, theirs)
+            self._accept(found, ours, theirs)
+            if found.has_more:
+                waiting.append((ours, theirs))
+                self.postponed.update(() if is_first else [theirs])
+
+    def _accept(self, found: Pairing, ours: Node, theirs: Node) -> None:
+        if found.rival:
+            self.ambiguous[ours] = found.rival
+        self.unsure += found.unsure
+        self.reordered += found.reordered
+        self.by_hooks += found.by_hooks
+        if found.stand_in:
+            self.stand_ins[found.stand_in] = theirs
+        renamed = self.renamed
+        for child, other in found.pairs:
+            if not renamed or not (
+                (child in renamed and child is not ours)
+                or (other in renamed and other is not theirs)
+            ):
+                self._pair(child, other, is_complete=found.is_complete)
+
+    def _pair(self, ours: Node, theirs: Node, *, is_complete: bool = False) -> None:
+        is_foreign = self.scheme is not Scheme.OBJECTS
+        if (
+            is_foreign
+            and type(ours) is OptimizerNode
+            and type(theirs) is not OptimizerNode
+        ):
+            self.loose.add(theirs)
+            return
+        around = self.around_named
+        way = way_to_load(ours, theirs, ours in around or theirs in around)
+        if way is None or theirs in self.partners.get(ours, ()):
+            return
+        self.partners.setdefault(ours, []).append(theirs)
+        self.partners.setdefault(theirs, []).append(ours)
+        self.pairs.append((ours, theirs))
+        if way is Way.BY_MEMBERS:
+            if isinstance(ours, LeafNode) or isinstance(theirs, LeafNode):
+                self.unfolded.update(leaves_among([ours, theirs]))
+            if ours.members and theirs.members and not is_complete:
+                self._pending.append((ours, theirs))
+        elif not isinstance(ours, LeafNode):
+            self.whole.add((ours, theirs))
+        if self._by_function and theirs in self._by_function.waiting:
+            self._by_function.go_on(ours, theirs)
+
+    def _pair_slots(self) -> None:
+        for ours, theirs in self.pairs.copy():
+            if isinstance(ours, OptimizerNode) and isinstance(theirs, OptimizerNode):
+                found = [
+                    (slot, other)
+                    for (name, variable), slot in ours.slots.items()
+                    for saved_variable in self.partners.get(variable, ())
+                    if (other := theirs.slots.get((name, saved_variable)))
+                ]
+                self._accept(Pairing(found), ours, theirs)
+
+    # What the arguments name.
+
+    def _note_named(self, *nodes: Node | None) -> None:
+        around = {above for node in nodes if node for above in ancestors(node)}
+        self.around_named |= around
+        self.unfolded.update(n for n in leaves_among(around) if not n.children)
 
     def _find_skipped(self, path: str) -> tuple[Node | None, Node | None]:
         ours = lookup.find(self.live, path)
@@ -102,37 +170,50 @@ class Match:
             raise lookup.no_such_path("skip", path, where, self.live, self.saved)
         return ours, theirs
 
-    def _refuse_skip_with_two_meanings(
-        self, ours: LayerNode, theirs: LayerNode
+    def _refuse_skips_with_two_meanings(
+        self, named: Sequence[tuple[Node | None, Node | None]]
     ) -> None:
         """Raises if a skipped name means different layers in the file and the model.
 
         Once a layer is removed, the next one gets its made-up name.
         """
-        if not ours.label.family:
-            return
-        (is_mine, mine), (is_theirs, others) = map(self._among_unnamed, (ours, theirs))
-        if is_mine and is_theirs and others > mine:
-            above = theirs.path.removesuffix(paths.escape(theirs.name))
-            in_file = f"{above}{theirs.stack_edge}"
-            raise ArgumentError(
-                f"skip names {paths.quoted(ours.path)}, a made-up name that may mean one "
-                "layer in the file and another here. For the file's, pass "
-                f"skip={paths.quoted(in_file)}. For this model's, also skip the file's "
-                "layers that the model lacks."
-            )
+        unnamed: dict[Node | None, set[LayerNode]] = {}
 
-    def _among_unnamed(self, layer: LayerNode) -> tuple[bool, int]:
-        """Whether it is an unnamed layer with weights, and how many others stay in play."""
-        if layer.parent not in self._unnamed:
-            self._unnamed[layer.parent] = {
-                other
-                for other in _layers_of(layer.parent)
-                if other not in self.skipped and _is_unnamed_with_weights(other)
-            }
-        others = self._unnamed[layer.parent]
-        is_one = bool(layer.stack_edge) and _is_unnamed_with_weights(layer)
-        return is_one, len(others) - (layer in others)
+        def others_in_play(layer: LayerNode) -> int:
+            if (model := layer.parent) not in unnamed:
+                listed = model.stack.values() if isinstance(model, StackNode) else ()
+                unnamed[model] = set(filter(_is_unnamed, listed)) - self.skipped
+            return len(unnamed[model]) - (layer in unnamed[model])
+
+        for ours, theirs in named:
+            if (
+                isinstance(ours, LayerNode)
+                and isinstance(theirs, LayerNode)
+                and ours.label.family
+                and all(
+                    layer.stack_edge and _is_unnamed(layer) for layer in (ours, theirs)
+                )
+                and others_in_play(theirs) > others_in_play(ours)
+            ):
+                above = theirs.path.removesuffix(paths.escape(theirs.name))
+                in_file = f"{above}{theirs.stack_edge}"
+                raise ArgumentError(
+                    f"skip names {paths.quoted(ours.path)}, a made-up name that may mean one "
+                    "layer in the file and another here. For the file's, pass "
+                    f"skip={paths.quoted(in_file)}. For this model's, also skip the file's "
+                    "layers that the model lacks."
+                )
+
+    def _apply(self, rename: Rename) -> None:
+        if not isinstance(rename, Mapping):
+            self._by_function = ByFunction(self._rename)
+            self._by_function.start(self.live, self.saved, rename)
+            return
+        found = [self._find_renamed(old, new) for old, new in rename.items()]
+        self.renamed.update(node for both in found for node in both)
+        self._note_named(*self.renamed)
+        for both in found:
+            self._pair(*both)
 
     def _find_renamed(self, old: str, new: str) -> tuple[Node, Node]:
         ours = lookup.find(self.live, new)
@@ -148,217 +229,47 @@ class Match:
             raise lookup.no_such_path("rename", new, "the root", self.live)
         return ours, theirs
 
-    def path_when_saved(self, ours: Node) -> str | None:
-        theirs = self.partners.get(ours, [None])[0]
-        return (theirs.full_name or None) if isinstance(theirs, StoredNode) else None
-
     def _rename(self, ours: Node | None, theirs: Node) -> None:
-        """Pairs a saved node with the one that `rename` gives it.
-
-        If its new path names nothing, a saved node is unused.
-        """
-        self._renamed.add(theirs)
+        """Pairs a saved node with the one that a function gives it, if that is any."""
+        self.renamed.add(theirs)
+        self._note_named(ours, theirs)
         if ours:
             if ours is not self.live:  # Other parts of the file may belong there too.
-                self._renamed.add(ours)
+                self.renamed.add(ours)
             self._pair(ours, theirs)
 
-    def _pair(self, ours: Node, theirs: Node) -> None:
-        if not _are_alike(ours, theirs):
-            return
-        known = self.partners.setdefault(ours, [])
-        if theirs not in known:
-            known.append(theirs)
-            self.partners.setdefault(theirs, []).append(ours)
-            self.pairs.append((ours, theirs))
-            if self._by_function and theirs in self._by_function.waiting:
-                self._by_function.go_on(ours, theirs)
+    # What only the files of other writers need.
 
-    def _pair_unless_renamed(self, ours: Node, theirs: Node) -> None:
-        if ours not in self._renamed and theirs not in self._renamed:
-            self._pair(ours, theirs)
+    def _skip_partners_of_skipped_leaves(self) -> None:
+        """A skipped part may have no counterpart of its own, though its tensors do."""
+        if self.skipped:
+            left = {
+                node
+                for root in (self.live, self.saved)
+                for node in reach(root, self.skipped, unfolded=self.unfolded)
+            }
+            for leaf in leaves_among(self.partners):
+                if left.isdisjoint(
+                    self.stand_ins.get(n, n) for n in self.partners[leaf]
+                ):
+                    self.skipped.add(leaf)
 
-    def _pair_children(self, ours: Node, theirs: Node) -> None:
-        mine, others = ours.children, theirs.children
-        if isinstance(ours, StackNode) and isinstance(theirs, StackNode):
-            self._waiting_stacks.append((ours, theirs))
-            # A made-up layer name in both says nothing, so only attributes are left.
-            mine = {name: mine[name] for name in ours.attribute_names}
-            others = {name: others[name] for name in theirs.attribute_names}
-        elif isinstance(ours, StackNode):
-            mine = _without_made_up_names(ours)
-        elif isinstance(theirs, StackNode):
-            others = _without_made_up_names(theirs)
-        left_over = False
-        for name, child in mine.items():
-            other = others.get(name)
-            if other is None or not _are_alike(child, other):
-                left_over = True
-            elif not (
-                child in self._renamed
-                or other in self._renamed
-                or (name in ours.optional and _lacks_slots_for(child, other))
+    def _doubt_twins_by_order(self, has_order: bool) -> None:
+        for model in reach(self.live):
+            partners = self.partners.get(model, ())
+            if isinstance(model, StackNode) and not any(
+                getattr(theirs, "wiring", ()) for theirs in partners
             ):
-                self._pair(child, other)
-        if left_over and isinstance(ours, LayerNode):
-            self._pair_by_other_names(mine, others)
-
-    def _pair_by_other_names(
-        self, mine: dict[str, Node], others: dict[str, Node]
-    ) -> None:
-        """Pairs the children that are left, by other names that they go by.
-
-        Keras 2 also knew a weight by its own name, and some attributes have moved.
-        """
-        taken = {o for n, o in others.items() if n in mine and _are_alike(mine[n], o)}
-        spare: dict[str, Node] = {}
-        for name, other in others.items():
-            if other not in taken and (isinstance(other, StoredNode) or other.children):
-                spare[name.lstrip("_")] = other
-                spare.setdefault(keras_names.RENAMED.get(name, name), other)
-        for name, child in mine.items():
-            if others.get(name) in taken or child in self.partners:
-                continue
-            names = [name.lstrip("_")]
-            if isinstance(child, VariableNode):
-                names.append(child.own_name)
-            free = (spare[n] for n in names if n in spare and spare[n] not in taken)
-            if found := next(free, None):
-                taken.add(found)
-                self._pair_unless_renamed(child, found)
-
-    def _pair_stacks(self, ours: StackNode, theirs: StackNode) -> None:
-        (mine, my_minor), (others, other_minor) = map(self._split_stack, (ours, theirs))
-        # Layers that an attribute or `rename` has paired need no guessing.
-        settled = [
-            (layer, partner)
-            for layer in dict.fromkeys(ours.stack.values())
-            for partner in self.partners.get(layer, ())
-            if isinstance(partner, LayerNode) and partner in theirs.edges
-        ]
-        if ours.wiring and theirs.wiring:
-            live, saved = self._not_renamed(ours), self._not_renamed(theirs)
-            named = stacks.by_chosen_names(*stacks.unpaired(live, saved, settled))
-            wired = WiredPairer(ours, theirs, settled + named)
-            major, minor = (
-                wired.pair(*stacks.unpaired(*layers, settled + named), self.skipped)
-                for layers in ((mine, others), (my_minor, other_minor))
-            )
-            major.pairs[:0] = named
-            self.reordered += wired.reordered_merges()
-        else:
-            places = {**ours.places, **theirs.places}
-            is_reordered = self._are_in_another_order(ours, theirs)
-            pairer = stacks.Pairer(
-                ours.is_sequential, self.skipped, places, is_reordered
-            )
-            major = self._pair_unwired(pairer, *stacks.unpaired(mine, others, settled))
-            minor = pairer.pair(my_minor, other_minor)
-        # Which of two seeds a Dropout gets is not worth an error.
-        doubts = major.alternative + [p for p in minor.alternative if _is_missed(p[0])]
-        found = stacks.Pairing(major.pairs + minor.pairs, doubts, major.unsure)
-        self._accept_for_stack(ours, found)
-
-    def _pair_unwired(
-        self, pairer: stacks.Pairer, live: list[LayerNode], saved: list[LayerNode]
-    ) -> stacks.Pairing:
-        return pairer.pair(live, saved)
-
-    def _are_in_another_order(self, ours: StackNode, theirs: StackNode) -> bool:
-        return _is_reordered(ours, theirs)
-
-    def _accept_for_stack(self, ours: StackNode, found: stacks.Pairing) -> None:
-        self._accept(ours, found)
-
-    def _accept(self, holder: Node, found: stacks.Pairing) -> None:
-        if found.alternative:
-            self.ambiguous[holder] = found.alternative
-        self.unsure += found.unsure
-        for pair in found.pairs:
-            self._pair(*pair)
-
-    def _not_renamed(self, model: StackNode) -> list[LayerNode]:
-        layers = list(dict.fromkeys(model.stack.values()))
-        return (
-            [n for n in layers if not self._is_renamed(n)] if self._renamed else layers
-        )
-
-    def _is_renamed(self, layer: LayerNode) -> bool:
-        if layer in self._renamed:
-            return True
-        tensors = required_tensors(layer)
-        return bool(tensors) and self._renamed.issuperset(tensors)
-
-    def _split_stack(self, model: StackNode) -> tuple[list[LayerNode], list[LayerNode]]:
-        """The layers with weights, and those with no more than a seed or the like."""
-        major, minor = [], []
-        for layer in self._not_renamed(model):
-            if layer.is_left_out or (layer.children and holds_required_state(layer)):
-                major.append(layer)
-            elif layer.children and tensors_among(reach(layer)):
-                minor.append(layer)
-        return major, minor
-
-    def _pair_slots(self, ours: OptimizerNode, theirs: OptimizerNode) -> None:
-        for (name, variable), slot in ours.slots.items():
-            for saved_variable in self.partners.get(variable, ()):
-                if other := theirs.slots.get((name, saved_variable)):
-                    self._pair_unless_renamed(slot, other)
+                guessed = [
+                    layer
+                    for layer in dict.fromkeys(model.stack.values())
+                    if layer in self.partners
+                    and _is_unnamed(layer)
+                    and not (self.is_renamed(layer) or layer in self.unsure)
+                ]
+                self.unsure += lineups.out_of_line(model, guessed, has_order)
 
 
-def _are_alike(ours: Node, theirs: Node) -> bool:
-    if isinstance(ours, VariableNode) and isinstance(theirs, StoredNode):
-        return DESCRIPTION not in theirs.keys
-    return isinstance(ours, TensorNode) == isinstance(theirs, TensorNode)
-
-
-def _is_missed(layer: Node) -> bool:
-    return any(node.lenient for node in reach(layer))
-
-
-def _is_unnamed_with_weights(layer: LayerNode) -> bool:
-    return holds_required_state(layer) and not layer.label.chosen
-
-
-def _is_reordered(*models: StackNode) -> bool:
-    """Whether two models list the same classes in different orders.
-
-    Only our own files name the layers that have no weights.
-    """
-    ours, theirs = (
-        [
-            family
-            for n in model.stack.values()
-            if (family := n.label.family) not in (None, "inputlayer", "input")
-        ]
-        for model in models
-    )
-    return (
-        bool(models[1].places) and ours != theirs and Counter(ours) == Counter(theirs)
-    )
-
-
-def _layers_of(model: Node | None) -> list[LayerNode]:
-    return list(model.stack.values()) if isinstance(model, StackNode) else []
-
-
-def _without_made_up_names(model: StackNode) -> dict[str, Node]:
-    return {
-        name: child
-        for name, child in model.children.items()
-        if name in model.attribute_names
-        or (isinstance(child, LayerNode) and child.label.chosen)
-    }
-
-
-def _lacks_slots_for(ours: Node, theirs: Node) -> bool:
-    """Whether an optimizer with slots meets a saved one that was not built.
-
-    A model that was compiled but never trained has no state for one that was.
-    """
-    return (
-        isinstance(ours, OptimizerNode)
-        and isinstance(theirs, OptimizerNode)
-        and bool(ours.slots)
-        and not theirs.is_built
-    )
+def _is_unnamed(layer: LayerNode) -> bool:
+    """Whether it has weights, and no name that the user chose."""
+    return holds_weights(layer) and not layer.label.chosen

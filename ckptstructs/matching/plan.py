@@ -1,24 +1,38 @@
-"""Sorts every tensor of a match into loaded, missing, unused, mismatched or ignored."""
+"""Sorts every leaf of a match into loaded, missing, unused, mismatched or ignored."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
 
 from ckptstructs.errors import LoadReport
-from ckptstructs.graph import keras_names, lookup
+from ckptstructs.graph import forms, lookup
 from ckptstructs.graph.dtypes import DType, Sort
 from ckptstructs.graph.nodes import (
+    DataNode,
     LayerNode,
+    LeafNode,
     LeftOutNode,
     Node,
     OptimizerNode,
     StackNode,
     StoredNode,
-    TensorNode,
     VariableNode,
+    form_of,
 )
-from ckptstructs.graph.traversal import holds_required_state, reach, tensors_among
+from ckptstructs.graph.roles import FIRM, PLAIN, RULES, Absence, Role
+from ckptstructs.graph.traversal import holds_weights, reach
+from ckptstructs.matching import optimizers
 from ckptstructs.matching.match import Match
 
-_SAME_STATE = {"AdamW": "Adam"}
+Bases = Mapping[VariableNode, LeftOutNode]
+
+
+class Resize(NamedTuple):
+    """A structure that is loaded member by member, and the members that come and go."""
+
+    theirs: Node
+    added: list[str]
+    removed: list[str]
 
 
 class Plan:
@@ -26,141 +40,246 @@ class Plan:
 
     Attributes:
         active: The live nodes that are not skipped.
-        saved_nodes: All those of the file.
-        loads: The saved nodes to load into each live one; several, if it is shared.
+        loads: The saved tensors for each live variable; several, if it is shared.
+        states: The same for all else that is loaded in one piece.
+        structures: The plain structures that are loaded member by member.
         mismatched: What is wrong with each node that cannot be loaded.
         unbuilt: The layers that must be built before their weights can be loaded.
         expected: Saved tensors that are ignored, and the number that each should equal.
         bases: Live variables that the file left out as frozen, and what they should be.
-        one_sided: Tensors that are ignored for want of a counterpart, with a warning.
+        other_bases: Those among them that are something else.
+        beyond_format: Live leaves that keep their values, as the format cannot hold them.
+        missing_within: The paths inside `states` that the file lacks, once it is read.
     """
 
-    def __init__(self, match: Match, *, is_old_file: bool) -> None:
+    def __init__(
+        self,
+        match: Match,
+        *,
+        is_old_file: bool = False,
+        may_start_warm: bool = False,
+        find_other_bases: Callable[[Bases], Sequence[VariableNode]] = lambda _: (),
+    ) -> None:
         """An old file is one that ckptstructs did not write."""
-        self.match, self._is_old_file = match, is_old_file
+        self.match = match
         self.mismatched: dict[Node, str] = {}
         self.expected: dict[StoredNode, float] = {}
-        self.loads: dict[TensorNode, list[StoredNode]] = {}
+        self.loads: dict[VariableNode, list[StoredNode]] = {}
+        self.states: dict[Node, list[Node]] = {}
+        self.structures: dict[DataNode, Resize] = {}
         self.bases: dict[VariableNode, LeftOutNode] = {}
-        self.other_bases: list[TensorNode] = []
-        self._idle: set[Node] = set()  # On one side only, by a rule.
-        skipped = match.skipped
-        self._live_nodes, self.saved_nodes = reach(match.live), reach(match.saved)
-        self.active = reach(match.live, skipped) if skipped else self._live_nodes
-        saved = reach(match.saved, skipped) if skipped else self.saved_nodes
-        in_play = {*self.active, *saved}
+        self.missing_within: list[str] = []
+        self._idle: set[Node] = set(match.loose)  # Not loaded, by a rule.
+        self._live_nodes, self._saved_nodes = map(
+            self._under, (match.live, match.saved)
+        )
+        self.active, saved = self._live_nodes, self._saved_nodes
+        if match.skipped:
+            self.active, saved = (
+                self._under(n, match.skipped) for n in (match.live, match.saved)
+            )
+        self._in_play = {*self.active, *saved}
+        self._sort_pairs(is_old_file)
+        self.other_bases = find_other_bases(self.bases)
+        self._by_hooks = [node for node in match.by_hooks if node in self._in_play]
+        is_at_its_start = self._is_at_its_start() if may_start_warm else None
+        self._leave_out(optimizers.not_loaded(self.active, match, is_at_its_start))
+        self._used = self._all_used()
+        self.beyond_format: list[Node] = []
+        self.missing = [*self._unmatched(self.active, is_live=True), *self.other_bases]
+        self.unused = self._unmatched(saved, is_live=False)
+        self.unbuilt = self._unbuilt() if self.unused else []
+        self.ambiguous = {
+            model: pairs
+            for model, pairs in match.ambiguous.items()
+            if any(ours in self._in_play for ours, _ in pairs)
+            and model in match.partners
+        }
+        self.reordered = [
+            layer
+            for layer in dict.fromkeys(match.reordered)
+            if layer in self._in_play
+            and layer in match.partners
+            and not match.is_renamed(layer)
+        ]
+        self.mismatched |= dict.fromkeys(
+            self.reordered, "gets its inputs in another order than in the file"
+        )
 
+    def _under(
+        self,
+        node: Node,
+        blocked: Collection[Node] = (),
+        enters: Callable[[Node], bool] | None = None,
+    ) -> list[Node]:
+        return reach(node, blocked, enters, self.match.unfolded)
+
+    def _leaves(self, nodes: Iterable[Node]) -> list[Node]:
+        unfolded = self.match.unfolded
+        return [n for n in nodes if isinstance(n, LeafNode) and n not in unfolded]
+
+    def only_under(self, path: str) -> set[Node]:
+        """The live nodes that no way leads to but through `path`."""
+        node = lookup.find(self.match.live, path)
+        others = self._under(self.match.live, [node] if node else ())
+        return set(self._live_nodes).difference(others)
+
+    def leaves_under(self, node: Node) -> list[Node]:
+        """Those that are loaded with a node which is loaded in one piece."""
+        match = self.match
+        if not (node.children or node in match.unfolded):
+            return self._leaves([node])
+        return self._leaves(self._under(node, (match.skipped | match.renamed) - {node}))
+
+    def _sort_pairs(self, is_old_file: bool) -> None:
+        match, in_play = self.match, self._in_play
         for ours, theirs in match.pairs:
-            if ours not in in_play or theirs not in in_play:
+            if ours not in in_play or not (
+                theirs in in_play or match.stand_ins.get(theirs) in in_play
+            ):
                 continue
-            if isinstance(ours, TensorNode) and isinstance(theirs, StoredNode):
-                problem = self._sort_tensor(ours, theirs)
+            problem = None
+            if isinstance(ours, VariableNode):
+                problem = self._sort_variable(ours, theirs)
+            elif (ours, theirs) in match.whole or self._leaves([ours]):
+                self.states.setdefault(ours, []).append(theirs)
+                if isinstance(theirs, LeftOutNode):
+                    problem = "is a frozen weight in the file, and other state here"
+            elif isinstance(ours, DataNode):
+                self.structures.setdefault(ours, self._resize(ours, theirs))
             elif isinstance(ours, OptimizerNode):
-                problem = self._optimizer_problem(ours, theirs)
+                problem, idle, expected = optimizers.judge(
+                    ours, theirs, match, is_old_file
+                )
+                self._idle.update(idle)
+                self.expected |= expected
             else:
                 problem = _layer_problem(ours, theirs)
             if problem:
                 self.mismatched[ours] = problem
 
-        self._used: set[Node] = {*self.loads}
-        self._used.update(*self.loads.values())
-        self._by_hooks = [node for node in match.set_by_hooks if node in in_play]
-        self._used.update(self.bases, self.bases.values(), self._by_hooks)
-        self.one_sided: list[TensorNode] = []
-        self.missing = self._unmatched(self.active, skipped | self._idle)
-        excused = skipped | self._spare_optimizers() | self._idle
-        self.unused = self._unmatched(saved, excused)
-        self.unbuilt = self._unbuilt() if self.unused else []
-        self.ambiguous = {
-            model: pairs
-            for model, pairs in match.ambiguous.items()
-            if any(ours in in_play for ours, _ in pairs) and model in match.partners
-        }
-
-    def _sort_tensor(self, ours: TensorNode, theirs: StoredNode) -> str | None:
+    def _sort_variable(self, ours: VariableNode, theirs: StoredNode) -> str | None:
         """Returns why the one cannot take the other, if it cannot."""
-        if isinstance(ours, VariableNode):
-            if isinstance(theirs, LeftOutNode):
-                self.bases[ours] = theirs
-                return None
-            if ours.is_per_batch and _is_of_another_batch(ours, theirs):
-                self._idle.update((ours, theirs))
-                return None
-        self.loads.setdefault(ours, []).append(theirs)
-        return _tensor_problem(ours, theirs)
+        if isinstance(theirs, LeftOutNode):
+            self.bases[ours] = theirs
+        elif ours.is_per_batch and _is_of_another_batch(ours, theirs):
+            self._idle.update((ours, theirs))
+        else:
+            self.loads.setdefault(ours, []).append(theirs)
+            return _variable_problem(ours, theirs)
+        return None
+
+    def _resize(self, ours: DataNode, theirs: Node) -> Resize:
+        """A structure with no arrays takes the file's keys, and any takes its attributes."""
+        form, own, match = form_of(theirs), ours.form or {}, self.match
+        if form is None:
+            return Resize(theirs, [], [])
+
+        def is_free(node: Node) -> bool:
+            is_named = node in match.skipped or node in match.renamed
+            return not (is_named or node in match.partners)
+
+        def can_add(name: str, node: Node) -> bool:
+            inside = self._under(node, match.skipped | match.renamed)
+            if node.form in (forms.SETTING, forms.SKIPPED) or not all(
+                n.role in PLAIN or (n.form and n.role is not Role.OBJECT)
+                for n in inside
+            ):
+                return False
+            if name not in form.get("attributes", ()):
+                return ours.resizes
+            has_arrays = any(n.role is Role.ARRAY for n in inside)
+            return "class" in own and not (has_arrays and ours.has_arrays)
+
+        added = [
+            name
+            for name, node in theirs.members.items()
+            if name not in ours.members and is_free(node) and can_add(name, node)
+        ]
+        removed = [
+            name
+            for name, node in (ours.members.items() if ours.resizes else ())
+            if name not in theirs.members and name not in own.get("attributes", ())
+            if isinstance(node, DataNode) and node.is_plain
+            if is_free(node) and node not in match.around_named
+        ]
+        return Resize(theirs, added, removed)
+
+    def _is_at_its_start(self) -> Callable[[Node], bool]:
+        """Makes a test of whether a weight gets nothing from the file, or from its base."""
+        others = {*self.bases, *self._by_hooks}.difference(self.other_bases)
+        return lambda weight: weight not in self.loads and weight not in others
+
+    def _leave_out(self, nodes: Iterable[Node]) -> None:
+        for node in nodes:
+            self._idle.add(node)
+            for found in (self.loads, self.states, self.mismatched, self.expected):
+                found.pop(node, None)  # type: ignore[call-overload]
+
+    def _all_used(self) -> set[Node]:
+        used: set[Node] = {
+            *self.loads,
+            *self.bases,
+            *self.bases.values(),
+            *self._by_hooks,
+        }
+        used.update(*self.loads.values())
+        for ours, saved in self.states.items():
+            used.update([ours], *map(self.leaves_under, (ours, *saved)))
+        for ours, (theirs, added, removed) in self.structures.items():
+            moved = [theirs.members[n] for n in added] + [
+                ours.members[n] for n in removed
+            ]
+            used.update(*map(self.leaves_under, moved))
+        return used
+
+    def _unmatched(self, nodes: Sequence[Node], *, is_live: bool) -> list[Node]:
+        """The leaves that have no counterpart, and need one, by the table of roles.
+
+        A part that could be absent, but is on both sides, must match in full.
+        """
+        if self._used.issuperset(self._leaves(nodes)):
+            return []
+        blocked, partners = self.match.skipped | self._idle, self.match.partners
+
+        def left_over(*absences: Absence) -> list[Node]:
+            def enters(node: Node) -> bool:
+                return node in partners or RULES[node.role][not is_live] in absences
+
+            found = self._leaves(self._under(nodes[0], blocked, enters))
+            return [node for node in found if node not in self._used]
+
+        needed = left_over(Absence.RAISES)
+        if is_live:
+            known = set(needed)
+            missed = left_over(Absence.RAISES, Absence.WARNS)
+            self.beyond_format = [node for node in missed if node not in known]
+        return needed
 
     def fits(self, *, allow_missing: bool, allow_unused: bool) -> bool:
-        return self.loads_a_weight and not (
+        return self.loads_something and not (
             self.mismatched
             or self.ambiguous
             or self.unbuilt
-            or (self.missing and not allow_missing)
+            or ((self.missing or self.missing_within) and not allow_missing)
             or (self.unused and not allow_unused)
         )
 
     @property
-    def loads_a_weight(self) -> bool:
-        """Whether the load would set anything of substance.
+    def loads_something(self) -> bool:
+        """Whether the load would set any of what matters most in the root.
 
-        A shared step count or a plain value alone is no match, if there are weights.
+        A step count alone is no match for a root that has weights, and a placeholder
+        decides nothing.
         """
-        compiled = [
-            child
-            for node in self.active
-            if "optimizer" in node.optional
-            and isinstance(child := node.children.get("optimizer"), OptimizerNode)
-        ]
-        if not (compiled or any(node.lenient for node in self.active)):
-            return bool(self._used)
-        firm = reach(self.match.live, [*compiled, *self.match.skipped], _is_not_lenient)
-        weights = tensors_among(firm) or tensors_among(reach(self.match.live, compiled))
-        return not self._used.isdisjoint(weights)
-
-    def note_other_bases(self, nodes: Sequence[VariableNode]) -> None:
-        """Counts as missing what the file left out, and the root has other values of."""
-        self.other_bases += nodes
-        self.missing += nodes
-
-    def _unmatched(self, nodes: Sequence[Node], blocked: set[Node]) -> list[TensorNode]:
-        """The tensors that have no counterpart, and need one.
-
-        An optional part that is on both sides must match in full.
-        """
-        if self._used.issuperset(tensors_among(nodes)):
-            return []
-        root, partners = nodes[0], self.match.partners
-
-        def unused_among(follow: Callable[[Node, str], bool]) -> list[TensorNode]:
-            reached = tensors_among(reach(root, blocked, follow))
-            return [node for node in reached if node not in self._used]
-
-        required = unused_among(lambda node, name: node.children[name] in partners)
-        if any(node.lenient for node in nodes):
-            missed = unused_among(
-                lambda n, name: name in n.lenient or n.children[name] in partners
+        plain = {Role.VALUE, Role.OBJECT, Role.OPTIMIZER}
+        for roles in (FIRM - {Role.ARRAY}, FIRM, FIRM | plain):
+            nodes = self._under(
+                self.match.live, self.match.skipped, partial(_is_of, roles)
             )
-            known = set(required)
-            self.one_sided += [node for node in missed if node not in known]
-        return required
-
-    def _spare_optimizers(self) -> set[Node]:
-        """The file's optimizers that the root does not ask for."""
-        spare: set[Node] = {
-            node
-            for node in self.saved_nodes
-            if isinstance(node, OptimizerNode) and node not in self.match.partners
-        }
-        if spare and any(
-            isinstance(child, OptimizerNode) and name not in node.optional
-            for node in self.active
-            for name, child in node.children.items()
-        ):
-            spare &= {
-                theirs.children.get("optimizer")
-                for ours, theirs in self.match.pairs
-                if isinstance(ours, LayerNode) and ours.is_model
-            }
-        return spare
+            if leaves := self._leaves(nodes):
+                return not self._used.isdisjoint(leaves)
+        return bool(self._used)
 
     def _unbuilt(self) -> list[LayerNode]:
         owners = {self._paired_above(node) for node in self.unused}
@@ -169,7 +288,7 @@ class Plan:
             for ours, theirs in self.match.pairs
             if theirs in owners and isinstance(ours, LayerNode) and not ours.is_built
             # A model that is only ever called through its parts never counts as built.
-            if not (ours.is_model and holds_required_state(ours))
+            if not (ours.is_model and holds_weights(ours))
         ]
 
     def _unbuilt_in_stacks(self, owners: set[Node]) -> list[LayerNode]:
@@ -188,93 +307,67 @@ class Plan:
                     if isinstance(inner, LayerNode) and not inner.is_built:
                         path = inner.path.removeprefix(f"{layer.path}/")
                         twins = filter(None, (lookup.find(n, path) for n in spare))
-                        if any(map(holds_required_state, twins)):
+                        if any(map(holds_weights, twins)):
                             found.append(inner)
         return found
 
     def _paired_above(self, node: Node) -> Node:
-        while node not in self.match.partners and node.parent:
-            node = node.parent
+        while node not in self.match.partners and (above := node.parent):
+            node = above
         return node
-
-    def _optimizer_problem(self, ours: OptimizerNode, theirs: Node) -> str | None:
-        if not isinstance(theirs, OptimizerNode):
-            theirs = OptimizerNode(theirs.children)  # An old file may not show it.
-        here = ours.algorithm or ""
-        there = theirs.algorithm or here
-        for name in (there, here) if self._is_old_file and theirs.is_built else ():
-            if name not in keras_names.RESUMABLE:
-                return (
-                    f"cannot resume {name} from an old checkpoint, only "
-                    f"{', '.join(keras_names.RESUMABLE)}"
-                )
-        if _SAME_STATE.get(here, here) != _SAME_STATE.get(there, there):
-            return f"is {there} in the file, {here} here"
-        for (_, variable), slot in theirs.slots.items():
-            owners = self.match.partners.get(variable, [])
-            if slot not in self.match.partners and any(map(_is_frozen, owners)):
-                self._idle.add(slot)
-        if not theirs.is_built or not theirs.children:
-            # A legacy optimizer makes even its step count only at its first step.
-            self._idle.update(
-                child
-                for child in (*ours.children.values(), *theirs.children.values())
-                if isinstance(child, TensorNode) and child not in self.match.partners
-            )
-        for name, value in ours.hyperparameters.items():
-            stored = theirs.children.get(name) if name in theirs.optional else None
-            if isinstance(stored, StoredNode) and name not in ours.children:
-                self.expected[stored] = value
-        has_idle_momentum = here == "SGD" and ours.hyperparameters.get("momentum") == 0
-        if has_idle_momentum and self._is_old_file:
-            # Keras 2 saved these slots with or without momentum.
-            slots = theirs.slots.items()
-            self._idle.update(slot for (name, _), slot in slots if name == "momentums")
-            self._idle.update(
-                theirs.children.get("momentums", Node()).children.values()
-            )
-        return None
 
     def file_path(self, node: Node) -> str:
         """A path for a saved node that does not name another node in the root."""
-        taken = lookup.find(self.match.live, node.path)
-        if (
-            taken is None
-            or node.parent is None
-            or taken in self.match.partners.get(node, ())
-        ):
+        above, taken = node.parent, lookup.find(self.match.live, node.path)
+        if not (above and taken) or taken in self.match.partners.get(node, ()):
             return node.path
-        above = node.parent
         tail = node.stack_edge or node.path.removeprefix(
-            f"{above.path}/" if above.parent else ""
+            f"{above.path}/" * bool(above.depth)
         )
-        return f"{self.file_path(above)}/{tail}" if above.parent else tail
+        return f"{self.file_path(above)}/{tail}" if above.depth else tail
 
-    def report(self, *, failed: bool) -> LoadReport:
+    def _loaded_paths(self) -> list[str]:
+        found = [node.path for node in self.loads]
+        taken = [(ours.path, saved[0]) for ours, saved in self.states.items()]
+        for ours, (theirs, added, _) in self.structures.items():
+            for member in map(theirs.members.__getitem__, added):
+                tail = member.path.removeprefix(theirs.path).removeprefix("/")
+                taken.append((f"{ours.path}/{tail}" if ours.depth else tail, member))
+        for path, theirs in taken:
+            tails = [
+                n.path.removeprefix(theirs.path) for n in self.leaves_under(theirs)
+            ]
+            found += [path + tail for tail in tails or [""]]
+        live = set(self.active) if self._by_hooks else ()
+        return found + [node.path for node in self._by_hooks if node in live]
+
+    def report(self, *, failed: bool, removed: Sequence[str] = ()) -> LoadReport:
         counted = {*self._used, *self.missing, *self.unused}
         counted -= self.bases.keys() - set(self.missing)
-        ignored = [n.path for n in tensors_among(self._live_nodes) if n not in counted]
+        ignored = [n.path for n in self._leaves(self._live_nodes) if n not in counted]
         ignored += [
             self.file_path(node)
-            for node in tensors_among(self.saved_nodes)
+            for node in self._leaves(self._saved_nodes)
             if node not in counted and node not in self.match.partners
+        ]
+        gone = [
+            n.members[name].path
+            for n, (_, _, names) in self.structures.items()
+            for name in names
         ]
         undecided = [ours for pairs in self.ambiguous.values() for ours, _ in pairs]
         return LoadReport(
-            loaded=[] if failed else [n.path for n in (*self.loads, *self._by_hooks)],
-            missing=[node.path for node in self.missing],
+            loaded=[] if failed else self._loaded_paths(),
+            missing=[node.path for node in self.missing] + self.missing_within,
             unused=[self.file_path(node) for node in self.unused],
             mismatched=[node.path for node in (*self.mismatched, *undecided)],
             ignored=list(dict.fromkeys(ignored)),
+            removed=[] if failed else [*gone, *removed],
         )
 
 
-def _is_not_lenient(node: Node, name: str) -> bool:
-    return name not in node.lenient
-
-
-def _is_frozen(node: Node) -> bool:
-    return isinstance(node, VariableNode) and node.is_frozen
+def _is_of(roles: Collection[Role], node: Node) -> bool:
+    return node.role in roles
 
 
 def _is_of_another_batch(ours: VariableNode, theirs: StoredNode) -> bool:
@@ -284,16 +377,12 @@ def _is_of_another_batch(ours: VariableNode, theirs: StoredNode) -> bool:
 
 def _are_codes(node: Node, dtype: DType) -> bool:
     """Whether these are a quantized layer's integers, which mean nothing without a scale."""
-    beside = node.parent.children if node.parent else ()
+    beside = above.children if (above := node.parent) else ()
     is_narrow = dtype.sort is Sort.INTEGER and dtype.width == 1
     return is_narrow and any("scale" in name for name in beside)
 
 
-def _tensor_problem(ours: TensorNode, theirs: StoredNode) -> str | None:
-    if isinstance(theirs, LeftOutNode):
-        return "is a frozen weight in the file, and other state here"
-    if not isinstance(ours, VariableNode):
-        return None  # Only the values can tell.
+def _variable_problem(ours: VariableNode, theirs: StoredNode) -> str | None:
     if theirs.spec is None or len(theirs.keys) != 1:
         return "is a variable here, and other state in the file"
     there, shape = theirs.spec.dtype, theirs.spec.shape

@@ -7,8 +7,15 @@ So such a layer is paired as any other, and the rest of the path is followed fro
 from collections.abc import Callable
 
 from ckptstructs.graph import lookup, paths
-from ckptstructs.graph.nodes import LayerNode, Node, OptimizerNode, StackNode
-from ckptstructs.graph.traversal import reach, tensors_among
+from ckptstructs.graph.nodes import (
+    DataNode,
+    LayerNode,
+    LeafNode,
+    Node,
+    OptimizerNode,
+    StackNode,
+)
+from ckptstructs.graph.traversal import ancestors, leaves_among
 
 
 class ByFunction:
@@ -27,13 +34,17 @@ class ByFunction:
     def start(
         self, live: Node, saved: Node, rename: Callable[[str], str | None]
     ) -> None:
-        nodes = reach(saved)
+        nodes = lookup.with_members_of_dicts(saved)
         # A slot follows its variable.
         slots = {
             s for n in nodes if isinstance(n, OptimizerNode) for s in n.variable_of
         }
         staying = []
-        for tensor in tensors_among(node for node in nodes if node not in slots):
+        for tensor in leaves_among(
+            node
+            for node in nodes
+            if node not in slots and not lookup.is_folded_dict(node)
+        ):
             path = rename(tensor.path)
             if path is None or path == tensor.path:
                 staying.append(tensor)
@@ -67,6 +78,17 @@ class ByFunction:
                     self.waiting.setdefault(layer, []).append((tensor, names[at + 1 :]))
                     return
         found = _find(ours, names)
+        for count, above in enumerate(ancestors(tensor) if found is None else (), 1):
+            # A structure that lacks it may be one that takes the file's keys.
+            if (
+                names[-count:] != [n.name for n in _way(above, tensor)]
+                or not above.depth
+            ):
+                break
+            if isinstance(taker := _find(ours, names[:-count]), DataNode):
+                if taker.resizes or isinstance(taker, LeafNode):
+                    return self._bind(taker, above)
+                break
         self._bind(found, tensor)
         if found and isinstance(found.parent, OptimizerNode) and tensor.parent:
             self._bind(found.parent, tensor.parent)

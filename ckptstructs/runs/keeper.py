@@ -5,13 +5,11 @@ steps have been read that replace it. All else that is in the way is set aside.
 """
 
 import errno
-import itertools
 import json
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
-
-import numpy as np
+from typing import Any
 
 from ckptstructs import errors, interrupts
 from ckptstructs.checkpoint.save import Capture
@@ -29,11 +27,11 @@ from ckptstructs.formats.run_folder import (
     with_finiteness,
 )
 from ckptstructs.formats.run_records import RECORD_KEY, Record, is_finite, is_of_a_peer
+from ckptstructs.runs import finiteness
 from ckptstructs.runs.retention import Retention
 
 # So many of the newest steps are looked at again before an older one is deleted.
 _LOOKED_AT_AGAIN = 4
-_VALUES_AT_ONCE = 1 << 18
 
 
 class Keeper:
@@ -111,7 +109,7 @@ class Keeper:
         """
         faulty: list[str] = []
         record = {**record, **self.retention.as_record()}
-        batches = _noting_record(captured, record, faulty, talk)
+        batches = self._noting_record(step, captured, record, faulty, talk)
         prefix, sizes, texts = self.folder.prefix(step), captured.sizes, captured.texts
         write = partial(
             commit.write, prefix, batches, sizes, texts, durable=True, talk=talk
@@ -128,6 +126,35 @@ class Keeper:
                 f"Step {step} is saved, but {errors.shortened(faulty)} hold NaN or "
                 "infinity. It replaces no finite step, and a resume prefers one of those."
             )
+
+    def _noting_record(
+        self,
+        step: int,
+        captured: Capture,
+        record: Record,
+        faulty: list[str],
+        talk: Talk,
+    ) -> Iterator[Sequence[Tensor]]:
+        """The batches. After them comes the record, once it is known what is not finite."""
+        suspects = []
+        for batch in captured.batches:
+            suspects += finiteness.suspects_among(batch, captured.floats)
+            yield batch
+            del batch
+
+        def judge(everyones: list[Any]) -> Any:
+            finite = [s for s, r in self._records.items() if s <= step and is_finite(r)]
+            if not finite:
+                return finiteness.judge(everyones, captured.floats, {}, None)
+            earlier, opened = (
+                self._records[max(finite)],
+                partial(self.folder.opened, max(finite)),
+            )
+            return finiteness.judge(everyones, captured.floats, earlier, opened)
+
+        faulty[:], noted = talk.meet(suspects, judge)
+        record.update(noted, finite=not faulty, time=time.time())
+        captured.texts[RECORD_KEY] = json.dumps(record).encode()
 
     def _write(
         self, step: int, record: Record, write: Callable[..., None], *, replace: bool
@@ -243,28 +270,3 @@ class Keeper:
             commit.remove(self.folder.prefix(other), listing[other])
             del records[other]
         self._state = state
-
-
-def _noting_record(
-    captured: Capture, record: Record, faulty: list[str], talk: Talk
-) -> Iterator[Sequence[Tensor]]:
-    """The batches. After them comes the record, once it is known what is not finite."""
-    for batch in captured.batches:
-        faulty += _not_finite(batch, captured.trained)
-        yield batch
-        del batch
-    faulty[:] = talk.meet(
-        faulty, lambda found: list(dict.fromkeys(itertools.chain(*found)))
-    )
-    record.update(finite=not faulty, time=time.time())
-    captured.texts[RECORD_KEY] = json.dumps(record).encode()
-
-
-def _not_finite(tensors: Iterable[Tensor], paths: dict[str, str]) -> Iterator[str]:
-    for key, dtype, array, _ in tensors:
-        if key in paths and dtype.is_number:
-            flat, starts = array.reshape(-1), range(0, array.size, _VALUES_AT_ONCE)
-            if not all(
-                np.isfinite(flat[n : n + _VALUES_AT_ONCE]).all() for n in starts
-            ):
-                yield paths[key]

@@ -82,7 +82,7 @@ class Run:
                 self.skip,
                 place=self.folder.path,
                 skip_frozen=self._skip_frozen,
-                list_trained=True,
+                list_floats=True,
                 talk=talk,
             )
             if not wait:

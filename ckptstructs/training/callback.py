@@ -6,11 +6,11 @@ from typing import Any, Literal
 
 from ckptstructs import errors
 from ckptstructs.adapters.keras import callback_states, fitting
-from ckptstructs.adapters.walk import check_root
 from ckptstructs.errors import ArgumentError
 from ckptstructs.formats.run_folder import Folder
 from ckptstructs.graph import lookup
 from ckptstructs.graph.lookup import Selector
+from ckptstructs.live.walk import check_root
 from ckptstructs.runs.arguments import whole_number
 from ckptstructs.runs.keeper import Keeper
 from ckptstructs.runs.retention import Retention
@@ -43,6 +43,8 @@ class TrainingCheckpoint(fitting.Callback):
         mode: `"min"` or `"max"`: which values of `monitor` are the better ones.
         skip: What to leave out of every save and resume, as for `save_weights`.
         skip_frozen: Whether to leave out frozen weights, as for `save_weights`.
+        allow_missing: Whether to resume from a step that lacks some of the model's state or
+            of `state`. That then keeps the value that it has.
         collective: Whether every process of the job makes the same calls, and they save
             together. That is always so for a sharded root, and under `tf.distribute`.
     """
@@ -63,6 +65,7 @@ class TrainingCheckpoint(fitting.Callback):
         mode: Literal["min", "max"] | None = None,
         skip: Selector | Iterable[Selector] = (),
         skip_frozen: bool = False,
+        allow_missing: bool = False,
         collective: bool = False,
     ) -> None:
         super().__init__()
@@ -83,6 +86,7 @@ class TrainingCheckpoint(fitting.Callback):
         self._schedule = Schedule(every_steps, every_epochs, every_seconds, background)
         self._state, self._skip_frozen = state, skip_frozen
         self._skip, self._collective = lookup.as_selectors(skip), collective
+        self._allow_missing = allow_missing
         self._fit: FitProgress | None = None
 
     def on_train_begin(self, logs: Any = None) -> None:
@@ -91,7 +95,9 @@ class TrainingCheckpoint(fitting.Callback):
         self._fit = None
         keeper = Keeper(self._folder, self._retention, _IF_NOT_NEW)
         run = Run(self.model, keeper, self._skip, self._skip_frozen, self._collective)
-        fit = FitProgress(run, self._schedule, self._state, self.params or {})
+        fit = FitProgress(
+            run, self._schedule, self._state, self.params or {}, self._allow_missing
+        )
         self._warn_of_order(fit.callbacks)
         fit.begin()
         self._fit = fit

@@ -40,11 +40,13 @@ class Schedule:
 class FitProgress:
     """Make it inside `on_train_begin`. Its methods follow the hooks of a callback."""
 
-    def __init__(self, run: Run, schedule: Schedule, state: Any, params: Any) -> None:
+    def __init__(
+        self, run: Run, schedule: Schedule, state: Any, params: Any, allow_missing: bool
+    ) -> None:
         self._run, self._model, self._schedule = run, run.root, schedule
         self._state, self._params = state, params
         self.loop = fit_loop.of_caller(self._model)
-        self._resumption = Resumption(run, self.loop, state)
+        self._resumption = Resumption(run, self.loop, state, allow_missing)
         self._position = Position()
         self._triggers: Triggers | None = None
         self._unrecorded: set[str] = set()

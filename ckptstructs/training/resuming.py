@@ -9,13 +9,13 @@ from ckptstructs import errors
 from ckptstructs.adapters import generators, workers
 from ckptstructs.adapters.keras import callback_states, fitting, running_values
 from ckptstructs.adapters.keras.fit_loop import Loop
-from ckptstructs.adapters.python.states import Nested
-from ckptstructs.adapters.walk import BESIDE, USERS_STATE, Beside
 from ckptstructs.checkpoint.load import load_from
 from ckptstructs.distributed.teams import Talk
 from ckptstructs.errors import CheckpointError, MismatchError
 from ckptstructs.formats.run_records import Record
 from ckptstructs.formats.weights_file import WeightsFile
+from ckptstructs.live.states import ObjectState
+from ckptstructs.live.walk import FIT, USERS_STATE, FitRoot
 from ckptstructs.runs.run import Run
 from ckptstructs.training.position import Position
 
@@ -29,16 +29,16 @@ _PARTS = (
     "logs",
     "validating",
 )
-_NOT_OF_THE_CALLBACK = ("subtree", "rename", "allow_missing", "allow_unused")
+_NOT_OF_THE_CALLBACK = ("subtree", "rename", "allow_unused")
 
 
-def with_moment(model: Any, moment: Moment, state: Any) -> Beside:
+def with_moment(model: Any, moment: Moment, state: Any) -> FitRoot:
     """The root that saves `moment` and `state` beside the model, or loads them."""
     parts: dict[str, Any] = {
-        name: Nested(partial(moment.get, name), partial(moment.__setitem__, name))
+        name: ObjectState(partial(moment.get, name), partial(moment.__setitem__, name))
         for name in moment
     }
-    return Beside(model, parts if state is None else {**parts, USERS_STATE: state})
+    return FitRoot(model, parts, state)
 
 
 @dataclasses.dataclass
@@ -46,12 +46,13 @@ class Resumption:
     """Loads a step, and then winds the data forward.
 
     Reading the data again draws from generators, and may change the user's state. So both
-    are put back after it.
+    are put back after it, and until then the user's state is only checked.
     """
 
     run: Run
     loop: Loop
     state: Any
+    allow_missing: bool
     moment: Moment = dataclasses.field(default_factory=dict)
     position: Position = dataclasses.field(default_factory=Position)
     build_config: Any = None
@@ -75,7 +76,7 @@ class Resumption:
             self.build_config = record["progress"]["build_config"]
             if not is_built and self.build_config is not None:
                 fitting.rebuild(self.run.root, self.build_config)
-            self._load(file, record, talk, skip=[f"{BESIDE}/{USERS_STATE}"])
+            self._load(file, record, talk, held_back=f"{FIT}/{USERS_STATE}")
 
         step = self.run.restore(None, load)
         if step is not None:
@@ -94,14 +95,20 @@ class Resumption:
             )
 
     def _load(
-        self, file: WeightsFile, record: Record, talk: Talk, skip: list[str]
+        self,
+        file: WeightsFile,
+        record: Record,
+        talk: Talk,
+        held_back: str | None = None,
     ) -> None:
         self.moment.update(dict.fromkeys(_PARTS))
         try:
             load_from(
                 file,
                 with_moment(self.run.root, self.moment, self.state),
-                skip=[*self.run.skip, *(() if self.state is None else skip)],
+                skip=self.run.skip,
+                held_back=held_back,
+                allow_missing=self.allow_missing,
                 unavailable=_NOT_OF_THE_CALLBACK,
                 talk=talk,
             )
@@ -114,7 +121,7 @@ class Resumption:
 
     def load_users_state(self) -> None:
         if self.is_loaded and self.state is not None:
-            self.run.restore(self.position.step, partial(self._load, skip=[]))
+            self.run.restore(self.position.step, self._load)
 
     def restore_callbacks(self) -> None:
         # A `fit` that follows one that ended starts its callbacks anew, as in Keras.

@@ -13,9 +13,12 @@ import re
 import pytest
 
 from ckptstructs import List, load_weights, save_weights
-from ckptstructs.adapters import anatomy, generators
+from ckptstructs.adapters import generators
 from ckptstructs.adapters.keras import callback_states, fit_loop, running_values
-from ckptstructs.adapters.kinds import Kind, kind_of
+from ckptstructs.adapters.keras.layer_nodes import CONTAINERS, LAYERS, METRICS, SEEDS
+from ckptstructs.adapters.keras.optimizer_nodes import OPTIMIZERS
+from ckptstructs.adapters.keras.variables import VARIABLES
+from ckptstructs.live.handlers import handler_for, tracked_parts
 from tests.optional import HAS_TENSORFLOW, tf
 from tests.support import (
     BACKEND,
@@ -37,7 +40,7 @@ from tests.support import (
     randomised,
 )
 
-pytestmark = [pytest.mark.stack, pytest.mark.every_case]
+pytestmark = pytest.mark.stack
 
 
 def fitted():
@@ -196,8 +199,15 @@ if not KERAS_3:
         keras.optimizers.legacy.Adam,
         ["_create_slots", "_create_all_weights", "_hyper"],
     )
+    USED["compiled model"] = (fitted, ["_is_compiled"])
+    USED["list wrapper"] = (lambda: fitted().optimizer._variables, ["_storage"])
     USED["RNN"] = (lambda: keras.layers.SimpleRNN(3), ["_states"])
     USED["input"] = (lambda: keras.layers.InputLayer((3,)), ["_batch_input_shape"])
+if BACKEND == "torch":
+    USED["torch tensor"] = (
+        lambda: importlib.import_module("torch").zeros(1),
+        ["_version", "_base", "_use_count"],
+    )
 if KERAS_3:
     USED["saver"] = (
         lambda: importlib.import_module("keras.src.saving.saving_lib"),
@@ -239,9 +249,9 @@ def test_every_private_name_in_the_adapters_is_named_in_this_file():
                         own.update(getattr(part, "value", None) for part in parts)
                     case ast.Attribute(attr=name) | ast.Constant(str(name)):
                         used.add(name)
-    of_python = {"_replace", "_make", "_fields", "_getframe"}
+    of_python = {"_replace", "_make", "_fields", "_field_defaults", "_getframe"}
     ours_in_text = {"_ckptstructs_exempt", "_last_look", "_load_failure", "_module"}
-    ours_in_text |= {"_raw_variables", "_suffixes", "_non", "_self_"}
+    ours_in_text |= {"_raw_variables", "_suffixes", "_non", "_self_", "_present"}
     private = {name for name in used - own if re.fullmatch(r"_[a-zA-Z]\w*", name)}
 
     tested = set(re.findall(r"\w+", pathlib.Path(__file__).read_text()))
@@ -363,12 +373,12 @@ def test_the_global_seed_generator_is_the_one_that_keras_draws_from():
 
 def test_keras_classes_are_known_by_name():
     made = [keras.layers.Layer(), keras.metrics.Mean(), keras.optimizers.SGD(), List()]
-    expected = [Kind.LAYER, Kind.METRIC, Kind.OPTIMIZER, Kind.CONTAINER]
+    expected = [LAYERS, METRICS, OPTIMIZERS, CONTAINERS]
     if KERAS_3:
         made += [keras.Variable(1.0), keras.random.SeedGenerator()]
-        expected += [Kind.VARIABLE, Kind.SEED_GENERATOR]
+        expected += [VARIABLES, SEEDS]
 
-    assert list(map(kind_of, made)) == expected
+    assert list(map(handler_for, made)) == expected
 
 
 @needs_keras_3
@@ -377,8 +387,8 @@ def test_no_bookkeeping_of_a_used_model_passes_for_state():
     net.predict(X, verbose=0)
     net.evaluate(X, X, verbose=0)
 
-    assert [name for name, _ in anatomy.parts(net)] == ["parts", "optimizer"]
-    assert [name for name, _ in anatomy.parts(net.parts)] == ["kernel", "bias"]
+    assert [name for name, _ in tracked_parts(net)] == ["parts", "optimizer"]
+    assert [name for name, _ in tracked_parts(net.parts)] == ["kernel", "bias"]
 
 
 @needs_keras_3

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from ckptstructs import (
-    CheckpointWarning,
     MismatchError,
     audit,
     load_weights,
@@ -32,7 +31,7 @@ from tests.support import (
     to_numpy,
 )
 
-pytestmark = [pytest.mark.stack, pytest.mark.oracle]
+pytestmark = pytest.mark.stack
 
 
 def scrambled(model):
@@ -317,10 +316,10 @@ def test_those_may_be_absent_on_either_side(path):
     assert "loss/weight" in load_weights(with_them, save_weights(bare, path)).ignored
 
 
-def test_a_hooks_extras_on_one_side_give_a_warning(path):
+def test_a_hooks_extras_that_the_file_lacks_are_missing(path):
     source, target = built(Net(dense())), built(Net(Counting(3)))
     source.compile("sgd", "mse")
     source.fit(X, Y, verbose=0)
 
-    with pytest.warns(CheckpointWarning, match="parts/own_variables"):
+    with pytest.raises(MismatchError, match=r"missing.*parts/own_variables"):
         load_weights(target, save_weights(source, path))

@@ -1,5 +1,7 @@
 """Changes that need no argument to load, and those that no argument may make wrong."""
 
+import contextlib
+
 import numpy as np
 import pytest
 
@@ -102,13 +104,50 @@ def test_replacing_a_vocabulary_that_the_constructor_was_given_warns(path):
     load_weights(target, path)  # The same one again is no news.
 
 
-def test_a_concatenation_in_another_order_warns(path):
-    def make(step):
-        x = keras.Input((3,))
-        parts = [dense(name="a")(x), dense(name="b")(x)][::step]
-        return keras.Model(x, dense(name="top")(keras.layers.Concatenate()(parts)))
+JOINS = {
+    "Concatenate": lambda parts: keras.layers.Concatenate()(parts),
+    "Subtract": lambda parts: keras.layers.Subtract()(parts),
+    "Attention": lambda parts: keras.layers.Attention()(parts),
+    "minus": lambda parts: parts[0] - parts[1],
+    "plus": lambda parts: parts[0] + parts[1],
+    "Multiply": lambda parts: keras.layers.Multiply()(parts),
+}
+BRANCHES = {
+    "layers": lambda x: [dense(name="a")(x), dense(name="b")(x)],
+    "activations": lambda x: [keras.layers.Activation(a)(x) for a in ("relu", "tanh")],
+}
 
-    with pytest.warns(CheckpointWarning, match="top is concatenated in another order"):
+
+@pytest.mark.parametrize("branch", BRANCHES.values(), ids=BRANCHES)
+@pytest.mark.parametrize("join", JOINS.values(), ids=JOINS)
+def test_inputs_that_changed_places_are_refused_unless_that_changes_nothing(
+    branch, join, path
+):
+    def make(step):
+        x = keras.Input((2, 3))
+        return keras.Model(x, dense(name="top")(join(branch(x)[::step])))
+
+    source, target, x = make(1), make(-1), X.reshape(4, 2, 3)
+    save_weights(source, path)
+    with contextlib.suppress(MismatchError):
+        load_weights(target, path)
+        np.testing.assert_allclose(to_numpy(target(x)), to_numpy(source(x)), atol=1e-6)
+        return
+    with pytest.raises(
+        MismatchError, match=r'another order(.|\n)*rename={"top": "top"}'
+    ):
+        load_weights(target, path)
+
+    assert "top/kernel" in load_weights(target, path, rename={"top": "top"}).loaded
+    assert not np.allclose(to_numpy(target(x)), to_numpy(source(x)), atol=1e-6)
+
+
+def test_unnamed_inputs_that_changed_places_are_refused(path):
+    def make(step):
+        inputs = [keras.Input((2,)), keras.Input((3,))]
+        return keras.Model(inputs, dense()(keras.layers.Concatenate()(inputs[::step])))
+
+    with pytest.raises(MismatchError, match="another order"):
         load_weights(make(-1), save_weights(make(1), path))
 
 

@@ -3,7 +3,12 @@
 import numpy as np
 import pytest
 
-from ckptstructs import CheckpointWarning, MismatchError, load_weights, save_weights
+from ckptstructs import (
+    CheckpointError,
+    MismatchError,
+    load_weights,
+    save_weights,
+)
 from tests.optional import tf
 from tests.support import X, keras, needs_tensorflow, to_numpy
 
@@ -39,7 +44,7 @@ def test_a_model_that_has_predicted_uses_what_is_loaded(path):
         norm.adapt(numbers[:, None].astype("float32"))
         return keras.Sequential([keras.Input((1,), dtype="int64"), lookup, norm])
 
-    source, target = make(np.array([5, 5, 7])), make(np.array([7, 7, 5, 9]))
+    source, target = make(np.array([5, 5, 7])), make(np.array([7, 7, 9]))
     x = np.array([[5], [7], [9]])
     target.predict(x, verbose=0)
     load_weights(target, save_weights(source, path))
@@ -105,7 +110,27 @@ def test_a_pipeline_that_was_traced_before_the_load(make, path):
     pipeline = tf.data.Dataset.from_tensors([5, 7]).map(target)
     load_weights(target, save_weights(target, path))
 
-    with pytest.warns(CheckpointWarning, match="goes on using the old") as caught:
-        load_weights(target, save_weights(source, path))
-    assert __file__ in [warning.filename for warning in caught]
-    assert not np.array_equal(next(iter(pipeline)), target(tf.constant([5, 7])))
+    before = target(tf.constant([5, 7]))
+    for _ in range(2):
+        with pytest.raises(CheckpointError, match="go on using the old"):
+            load_weights(target, save_weights(source, path))
+        np.testing.assert_array_equal(target(tf.constant([5, 7])), before)
+
+    del pipeline
+    load_weights(target, path)
+    np.testing.assert_array_equal(*(m(tf.constant([5, 7])) for m in (source, target)))
+
+
+@pytest.mark.parametrize("is_given", [True, False])
+@pytest.mark.parametrize("words", [["a"], ["a", "b", "c"]])
+def test_a_vocabulary_of_another_size_does_not_fit(words, is_given, path):
+    save_weights(layers.StringLookup(vocabulary=["x", "y"]), path)
+    target = layers.StringLookup(vocabulary=words if is_given else None)
+    if not is_given:
+        target.adapt(np.array(words))
+
+    with pytest.raises(
+        MismatchError, match=f"3 tokens in the file, {len(words) + 1} here"
+    ):
+        load_weights(target, path)
+    assert sorted(target.get_vocabulary()[1:]) == words

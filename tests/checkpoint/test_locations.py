@@ -247,7 +247,7 @@ def test_a_root_that_is_too_deep(path):
 
 
 def test_a_newer_format_asks_for_an_upgrade(path):
-    write_graph(path, [None], _CKPTSTRUCTS_NOTES=json.dumps({"version": 3}))
+    write_graph(path, [None], _CKPTSTRUCTS_NOTES=json.dumps({"version": 4}))
 
     with pytest.raises(CheckpointError, match="Upgrade ckptstructs"):
         number_in(path)

@@ -11,7 +11,7 @@ if not KERAS_3:
 
 from tests.checkpoint import twins
 
-pytestmark = [pytest.mark.stack, pytest.mark.oracle]
+pytestmark = pytest.mark.stack
 TRAINING_STATES = sorted(twins.SUBTREE)
 
 

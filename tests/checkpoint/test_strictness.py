@@ -179,9 +179,7 @@ def test_two_values_for_one_shared_variable(path):
         (np.float64(0.5), "float32", False),
         (np.float64(0.1), "float32", True),
         (np.float32(0.1), "float64", False),
-        (np.float32(1e30), "float16", True),
-        (np.int64(2**40), "int32", True),
-        (np.int32(-1), "uint32", True),
+        (np.int64(2**40 + 1), "float32", True),
         (np.int64(7), "int32", False),
     ],
 )

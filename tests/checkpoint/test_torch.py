@@ -6,7 +6,7 @@ import types
 import pytest
 
 from ckptstructs import (
-    CheckpointWarning,
+    CheckpointError,
     List,
     Mapping,
     MismatchError,
@@ -246,7 +246,7 @@ def test_an_agent_that_holds_its_optimizers_and_a_bare_tensor_trains_on(base, pa
 def test_a_trained_tensor_that_only_its_optimizer_holds_is_reported(path):
     root = {"adam": torch.optim.Adam([torch.zeros(1, requires_grad=True)])}
 
-    with pytest.warns(CheckpointWarning, match="adam trains 1 tensors that are not"):
+    with pytest.raises(CheckpointError, match="adam trains 1 tensors that are not"):
         save_weights(root, path)
     save_weights(root, path, skip="adam_params")
 

@@ -18,7 +18,7 @@ from tests.formats.bundles import index_of, read, rows_of, write, write_rows
 from tests.optional import tf
 from tests.support import RNG
 
-pytestmark = [pytest.mark.stack, pytest.mark.oracle]
+pytestmark = pytest.mark.stack
 types = pytest.importorskip("tensorflow.core.framework.types_pb2")
 # Each type that this TensorFlow has, but for resources and variants.
 TYPES = [

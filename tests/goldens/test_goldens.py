@@ -10,6 +10,7 @@ import jsonschema
 import pytest
 
 import ckptstructs
+from ckptstructs import MismatchError
 from ckptstructs.containers.base import Container
 from ckptstructs.formats.opening import opened
 from tests.goldens.specimen import (
@@ -30,7 +31,7 @@ from tests.optional import tf
 from tests.support import REPOSITORY, assert_same, keras, needs_tensorflow, needs_torch
 from tests.teams.jobs import value_of
 
-pytestmark = [pytest.mark.stack, pytest.mark.oracle]
+pytestmark = pytest.mark.stack
 
 
 @needs_tensorflow
@@ -155,20 +156,24 @@ def test_state_outside_keras_and_a_frozen_base(written_on):
 
 
 @needs_torch
-@pytest.mark.parametrize("skip", [(), "parts/own_variables"])
-def test_torch_parameters_by_position(skip):
+def test_torch_parameters_by_position():
     model = new_torch()
-    with pytest.warns(ckptstructs.CheckpointWarning, match="parts/a/running_mean"):
-        ckptstructs.load_weights(model, OWN_FOLDER / "v1-torch", skip=skip)
+    report = ckptstructs.load_weights(
+        model, OWN_FOLDER / "v1-torch", allow_missing=True
+    )
 
+    assert "parts/a/running_mean" in report.missing
     found = [p.unique().tolist() for p in model.parts.module.parameters()]
     assert found == [[2], [3], [4], [5]]
 
 
-def test_state_that_version_1_could_not_hold_gives_a_warning():
+def test_state_that_version_1_could_not_hold_is_missing():
     run = {**new_run(), "meta": {"epoch": 3}}
-    with pytest.warns(ckptstructs.CheckpointWarning, match="meta/epoch"):
+    with pytest.raises(
+        MismatchError, match=r"(?s)meta/epoch.*earlier release.*allow_missing"
+    ):
         ckptstructs.load_weights(run, OWN_FOLDER / "v1-own")
+    ckptstructs.load_weights(run, OWN_FOLDER / "v1-own", allow_missing=True)
 
     assert_same(expected([run["model"]]), [run["model"]])
 

@@ -10,7 +10,7 @@ from ckptstructs.graph.nodes import (
     StoredNode,
     VariableNode,
 )
-from ckptstructs.graph.traversal import settle_paths
+from ckptstructs.graph.traversal import freeze, settle_paths
 from ckptstructs.matching.match import Match
 from ckptstructs.matching.plan import Plan
 
@@ -57,7 +57,7 @@ LIVE, FILE = Side(is_live=True), Side(is_live=False)
 def plan(live, saved, rename=None, skip=()):
     roots = LIVE.node(live), FILE.node(saved)
     for root in roots:
-        settle_paths(root)
+        freeze(settle_paths(root))
     return Plan(Match(*roots, rename or {}, skip), is_old_file=False)
 
 

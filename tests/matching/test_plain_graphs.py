@@ -1,13 +1,10 @@
 """The matcher by itself, with no model and no file."""
 
-import copy
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from ckptstructs import ArgumentError
-from ckptstructs.graph.traversal import reach, settle_paths
 from ckptstructs.matching.explain import mismatch_error
 from tests.matching.graphs import FILE, LIVE, loads, plan
 
@@ -40,27 +37,6 @@ def test_trees_match_as_their_sets_of_paths_do(live, saved):
     assert set(report.unused) == theirs.keys() - both
     assert set(report.mismatched) == {p for p in both if ours[p] != theirs[p]}
     assert planned.fits(allow_missing=False, allow_unused=False) == (ours == theirs)
-
-
-@given(trees, trees)
-def test_neither_graph_changes(live, saved):
-    def snapshot():
-        nodes = [node for root in roots for node in reach(root)]
-        return [
-            (
-                n.path,
-                {k: copy.copy(v) if k == "children" else v for k, v in vars(n).items()},
-            )
-            for n in nodes
-        ]
-
-    roots = LIVE.node(live), FILE.node(saved)
-    for root in roots:
-        settle_paths(root)
-    before = snapshot()
-    mismatch_error("file", plan(*roots), False, False)
-
-    assert snapshot() == before
 
 
 def test_rename_and_skip():

@@ -7,6 +7,7 @@ from ckptstructs import (
     CheckpointError,
     CheckpointManager,
     CheckpointWarning,
+    MismatchError,
     TrainingCheckpoint,
     load_weights,
 )
@@ -201,3 +202,33 @@ def test_a_second_fit_keeps_what_was_changed_in_between(tmp_path):
     assert steps_in(tmp_path) == [4, 8]
     with pytest.raises(CheckpointError, match="give TrainingCheckpoint a new folder"):
         train(new_model(), [TrainingCheckpoint(tmp_path)])
+
+
+@on_every_stack
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        ({"table": np.zeros(3)}, r"_fit/state/table is \(2,\) in the file"),
+        ({"best": np.zeros(2)}, r"(?s)missing.*_fit/state/best.*allow_missing"),
+    ],
+)
+def test_state_that_does_not_fit_leaves_the_model_as_it_was(more, message, tmp_path):
+    saved = TrainingCheckpoint(tmp_path, state={"table": np.ones(2), "seen": 4})
+    train(new_model(), [saved], epochs=1)
+    model, state = new_model(seed=1), {"table": np.zeros(2), "seen": 0, **more}
+
+    with pytest.raises(MismatchError, match=message):
+        train(model, [TrainingCheckpoint(tmp_path, state=state)])
+    assert_same(model, new_model(seed=1))
+    assert state["seen"] == 0
+    assert not state["table"].any()
+
+
+def test_allow_missing_resumes_with_state_that_the_step_lacks(tmp_path):
+    saved = TrainingCheckpoint(tmp_path, state={"table": np.ones(2)})
+    train(new_model(), [saved], epochs=1)
+    state = {"table": np.zeros(2), "best": np.full(2, 7.0)}
+    callback = TrainingCheckpoint(tmp_path, state=state, allow_missing=True)
+
+    assert train(new_model(seed=1), [callback]) == [1, 2]
+    assert (state["table"].tolist(), state["best"].tolist()) == ([1, 1], [7, 7])

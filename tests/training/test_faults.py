@@ -60,6 +60,8 @@ class Faults:
             def __exit__(self, *raised):
                 return thing.__exit__(*raised)
 
+        if isinstance(thing, dict):
+            return {name: self.wrap(file) for name, file in thing.items()}
         return thing if isinstance(thing, list | int | None) else Wrapped()
 
     def call(self, operation, *arguments, **options):
@@ -134,12 +136,16 @@ def commands(rng):
 
 @pytest.mark.parametrize(("seed", "failure"), enumerate([*FAILURES] * 2))
 def test_a_store_that_fails_at_each_operation_in_turn(
-    seed, failure, tmp_path, monkeypatch
+    seed, failure, memory_folder, monkeypatch
 ):
     faults, layer = Faults(monkeypatch), built(dense())
     faults.failure, sequence = FAILURES[failure], list(commands(random.Random(seed)))
     for turn in itertools.count():
-        trainer, faults.left, raised = Trainer(tmp_path / str(turn), layer), turn, []
+        trainer, faults.left, raised = (
+            Trainer(memory_folder / str(turn), layer),
+            turn,
+            [],
+        )
         for name, *arguments in sequence:
             try:
                 getattr(trainer, name)(*arguments)
@@ -162,9 +168,7 @@ def test_a_store_that_fails_at_each_operation_in_turn(
 def interrupted_at(number, seen):
     """Raises KeyboardInterrupt at the line of ours that is the `number`-th to be new."""
     package = str(ckptstructs.__path__[0])
-    parts = tuple(
-        f"{package}/{name}" for name in ("training", "storage", "formats/run")
-    )
+    parts = tuple(f"{package}/{name}" for name in ("runs", "storage", "formats/run"))
     parts += (f"{package}/formats/bundle/commit",)
 
     def trace(frame, event, _):
@@ -187,10 +191,10 @@ def interrupted_at(number, seen):
 @pytest.mark.parametrize(
     "command", [("save", 1, True), ("save", 1, False), ("restore",)]
 )
-def test_an_interrupt_at_each_line(command, tmp_path):
+def test_an_interrupt_at_each_line(command, memory_folder):
     layer = built(dense())
     for number in itertools.count(1):
-        trainer, seen, raised = Trainer(tmp_path / str(number), layer), set(), None
+        trainer, seen, raised = Trainer(memory_folder / str(number), layer), set(), None
         trainer.save(5, True), trainer.save(6, False)
         try:
             with interrupted_at(number, seen):
@@ -209,10 +213,10 @@ def test_an_interrupt_at_each_line(command, tmp_path):
 
 
 def test_a_save_lists_the_folder_once_however_many_steps_it_keeps(
-    tmp_path, monkeypatch
+    memory_folder, monkeypatch
 ):
     faults, costs = Faults(monkeypatch), []
-    manager = CheckpointManager({"step": 0}, tmp_path, keep=None, keep_every=1)
+    manager = CheckpointManager({"step": 0}, memory_folder, keep=None, keep_every=1)
     for step in range(30):
         faults.operations = []
         manager.save(step)
@@ -222,10 +226,12 @@ def test_a_save_lists_the_folder_once_however_many_steps_it_keeps(
     assert costs[-1].count("names") == 1
 
 
-def test_an_evaluator_gets_a_step_whenever_the_trainer_prunes(tmp_path, monkeypatch):
+def test_an_evaluator_gets_a_step_whenever_the_trainer_prunes(
+    memory_folder, monkeypatch
+):
     faults, saved, loaded = Faults(monkeypatch), {"step": 0}, {"step": -1}
-    trainer = CheckpointManager(saved, tmp_path, keep=1)
-    evaluator = CheckpointManager(loaded, tmp_path)
+    trainer = CheckpointManager(saved, memory_folder, keep=1)
+    evaluator = CheckpointManager(loaded, memory_folder)
     trainer.save(0)
 
     def call(operation, *arguments, **options):

@@ -157,7 +157,6 @@ def steps_in(folder):
 
 
 @pytest.mark.parametrize("data", DATA)
-@pytest.mark.every_case
 def test_killed_again_and_again(data, tmp_path):
     oracle, watches = Watch(), [Watch((0, 4), crash), Watch((2, 1), crash), Watch()]
     whole = fit([oracle], data, epochs=4)

@@ -4,20 +4,27 @@ import functools
 import itertools
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.core
 import numpy as np
 
-from ckptstructs.adapters.backend import Action, Backend, Incoming
-from ckptstructs.adapters.held import HeldArray
-from ckptstructs.adapters.spread import Share, Spread
-from ckptstructs.adapters.variables import dtype_of, has_own_assign
-from ckptstructs.graph import dtypes, regions
+from ckptstructs.adapters.keras.variables import dtype_of, has_own_assign
+from ckptstructs.graph import casts, dtypes, regions
 from ckptstructs.graph.dtypes import Array, Shape, Spec
 from ckptstructs.graph.regions import Region
+from ckptstructs.live.handlers import (
+    DoesNotFitError,
+)
+from ckptstructs.live.leaves import (
+    Action,
+    ArrayLeaf,
+    Backend,
+    Incoming,
+)
+from ckptstructs.live.sharded import ShardedBackend, Share
 
 # On a CPU, JAX takes over memory that is aligned to this, and copies any other.
 _ALIGNMENT = 64
@@ -35,7 +42,14 @@ _abstract = functools.lru_cache(maxsize=1024)(jax.core.ShapedArray)
 _Place = tuple[Any, bool]
 
 
+def _watch(variables: Sequence[Any]) -> Callable[[], list[int]]:
+    before = [variable._value for variable in variables]
+    return lambda: [n for n, v in enumerate(variables) if v._value is not before[n]]
+
+
 class _Jax(Backend):
+    watch = staticmethod(_watch)
+
     def read(self, variables: Sequence[Any]) -> list[Array]:
         values = [variable._value for variable in variables]
         # JAX keeps a host copy for as long as its array lives, so ask a short-lived twin.
@@ -82,7 +96,9 @@ class _Jax(Backend):
         return has_own_assign(variable)
 
 
-class _Global(Spread):
+class _Global(ShardedBackend):
+    watch = staticmethod(_watch)
+
     def share(self, variable: Any) -> Share:
         return _layout(variable._value.sharding, variable._value.shape)[0]
 
@@ -93,7 +109,7 @@ class _Global(Spread):
             held = dict.fromkeys(wanted, value.addressable_data(0))
         else:
             held = {region_of[s.device]: s.data for s in value.addressable_shards}
-        return _JAX.read([HeldArray(held[region]) for region in wanted])
+        return _JAX.read([ArrayLeaf(held[region]) for region in wanted])
 
     def receive_share(self, variable: Any) -> Incoming:
         sharding, shape = variable._value.sharding, variable._value.shape
@@ -157,7 +173,7 @@ def to_numpy(value: Any) -> tuple[str, Array]:
         sort = f"jax key {jax.random.key_impl(value)}"
         value = jax.random.key_data(value)
     if not value.is_fully_addressable:
-        return sort, _GLOBAL.read([HeldArray(value)])[0]
+        return sort, _GLOBAL.read([ArrayLeaf(value)])[0]
     return sort, np.asarray(
         value if _is_in_host_memory(value.sharding) else _twin(value)
     )
@@ -168,6 +184,9 @@ def from_numpy(sort: str, array: Array, like: Any) -> Any:
 
     On the devices of `like`, if that is a JAX array that this one can be laid out as.
     """
+    held = dtypes.named(jax.dtypes.canonicalize_dtype(array.dtype).name)
+    if held.numpy != array.dtype and (reason := casts.objection(array, held)):
+        raise DoesNotFitError(f"{reason}. Set jax_enable_x64")
     if isinstance(like, jax.Array) and _is_key(like):
         like = jax.random.key_data(like)
     if isinstance(like, jax.Array) and (

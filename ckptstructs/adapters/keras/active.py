@@ -6,7 +6,7 @@ import os
 import sys
 from typing import Any
 
-from ckptstructs.adapters import uses_tensorflow
+from ckptstructs.adapters.imported import uses_tensorflow
 
 
 @functools.cache

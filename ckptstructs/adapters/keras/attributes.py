@@ -1,11 +1,21 @@
-"""Tells the attributes that hold a Keras 3 object's state from Keras's bookkeeping."""
+"""Tells the attributes that hold a Keras object's state from Keras's bookkeeping."""
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
-from ckptstructs.adapters.kinds import Kind, kind_of
-from ckptstructs.adapters.torch import registry
+from ckptstructs.adapters.keras.classes import (
+    generation_of,
+    is_optimizer,
+    is_variable,
+)
+from ckptstructs.adapters.tensorflow.handlers import tracked
+from ckptstructs.adapters.torch import handlers as of_torch
+from ckptstructs.live.handlers import (
+    Parts,
+    is_never_tracked,
+    only_tracked,
+)
 
 # Indexes into the state, or no state at all. Walking them would give every weight a
 # second, positional path.
@@ -38,20 +48,25 @@ _OWN_LISTS = frozenset(
 )
 
 
-def of(owner: Any, without: frozenset[str]) -> list[tuple[str, Any]]:
-    """The attributes of a layer, metric, optimizer or seed generator, by edge name."""
+def of(owner: Any, without: frozenset[str] = frozenset()) -> Parts:
+    """The tracked parts of a layer, metric, optimizer or seed generator, by edge name."""
+    if generation_of(owner) != 3:
+        found = tracked(owner, is_optimizer=is_optimizer(owner))
+        return only_tracked([part for part in found if part[0] not in without])
     attributes = vars(owner)
-    if registry.is_module(attributes):
-        registered = registry.registered(owner)
+    if of_torch.is_module(attributes):
+        registered = of_torch.registered(owner)
         if not _BOOKKEEPING.issuperset(registered):
             attributes = registered | attributes
-    return _picker(type(owner), tuple(attributes), without)(attributes)
+    return only_tracked(_picker(type(owner), tuple(attributes), without)(attributes))
 
 
 def tracked_parts(owner: Any) -> list[Any]:
     """The layers and seed generators that a layer has taken for its own."""
     attributes = vars(owner)
-    if "_functional" in attributes:  # A Sequential lists its own scaffolding too.
+    if any(
+        cls.__name__ == "Sequential" for cls in type(owner).__mro__
+    ):  # It lists its own scaffolding too.
         return []
     return [*attributes.get("_layers", ()), *attributes.get("_seed_generators", ())]
 
@@ -85,7 +100,7 @@ class _Picker:
             chosen = self._chosen[types] = [
                 (self._edge_name(name, attributes[name]), name)
                 for name in self._names
-                if kind_of(attributes[name]) is not Kind.STATELESS
+                if not is_never_tracked(attributes[name])
                 and not (type(attributes[name]) is list and name in _OWN_LISTS)
             ]
         return [(edge, attributes[name]) for edge, name in chosen]
@@ -94,7 +109,7 @@ class _Picker:
         """`kernel` for the `_kernel` that stands behind a `kernel` property."""
         is_behind_property = (
             name.startswith("_")
-            and kind_of(value) is Kind.VARIABLE
+            and is_variable(value)
             and isinstance(getattr(self._cls, name[1:], None), property)
         )
         return name[1:] if is_behind_property else name

@@ -4,8 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from ckptstructs.adapters.backend import Arrays, State
-from ckptstructs.adapters.kinds import Kind, kind_of
+from ckptstructs.adapters.keras.classes import (
+    is_variable,
+)
+from ckptstructs.live.leaves import (
+    Arrays,
+)
+from ckptstructs.live.states import State, Stored
 
 
 class BinBoundaries(State):
@@ -13,7 +18,7 @@ class BinBoundaries(State):
         boundaries = self.owner.bin_boundaries
         return {"": np.array([] if boundaries is None else list(boundaries), "float64")}
 
-    def objection(self, arrays: Arrays, session: Any) -> str | None:
+    def objection(self, arrays: Stored, session: Any) -> str | None:
         if not self._is_summary(arrays) and len(arrays[""]) >= self.owner.num_bins:
             return f"has {len(arrays['']) + 1} bins in the file, {self.owner.num_bins} here"
         return None
@@ -31,7 +36,7 @@ class BinBoundaries(State):
         if not self._is_summary(arrays):
             layer.bin_boundaries = arrays[""].tolist() or None
             return
-        if kind_of(layer.summary) is Kind.VARIABLE:
+        if is_variable(layer.summary):
             layer.summary.assign(arrays[""])
         else:
             layer.summary = arrays[""]

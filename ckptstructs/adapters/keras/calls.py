@@ -6,9 +6,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ckptstructs.adapters.keras import layers, wiring
-from ckptstructs.adapters.kinds import Kind, generation_of, kind_of
-from ckptstructs.graph.nodes import LayerNode
-from ckptstructs.graph.wiring import Call
+from ckptstructs.adapters.keras.classes import (
+    generation_of,
+)
+from ckptstructs.graph.nodes import Call, LayerNode
 
 _SERIAL = re.compile(r"keras_tensor(?:_(\d+))?")
 _PLAIN = {type(None), type(...), bool, int, float, str}
@@ -110,10 +111,10 @@ def _plain(value: Any, depth: int = 0) -> str:
 
 def _keyed(ends: Any, key: str = "") -> Iterator[tuple[str, Any]]:
     """Each tensor of the inputs or outputs, with the dict keys that lead to it."""
-    if kind_of(ends) is Kind.DICT:
+    if isinstance(ends, dict):
         for name, inner in ends.items():
             yield from _keyed(inner, f"{key}/{name}")
-    elif kind_of(ends) is Kind.SEQUENCE:
+    elif isinstance(ends, list | tuple):
         for inner in ends:
             yield from _keyed(inner, key)
     elif hasattr(ends, "_keras_history"):

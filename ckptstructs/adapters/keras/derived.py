@@ -1,14 +1,16 @@
 """What layers and traced functions have computed from the state that a load replaces."""
 
 import contextlib
+import sys
 from collections.abc import Collection
 
-from ckptstructs.adapters import uses_tensorflow
+from ckptstructs.adapters.imported import uses_tensorflow
 from ckptstructs.adapters.keras import feature_space, layers
-from ckptstructs.adapters.kinds import Kind
-from ckptstructs.adapters.walk import Walk
+from ckptstructs.adapters.keras.layer_nodes import LAYERS, models_in
+from ckptstructs.errors import CheckpointError, shortened
 from ckptstructs.graph.nodes import Node, VariableNode
 from ckptstructs.graph.traversal import reach
+from ckptstructs.live.walk import Walk
 
 
 class DerivedState:
@@ -20,12 +22,12 @@ class DerivedState:
         self._live = live
         in_play = set(active)
         # A model has many layers, but of few classes.
-        classes = set(map(type, live.objects_of(Kind.LAYER)))
+        classes = set(map(type, live.objects_of(LAYERS)))
         deriving = set(filter(layers.derives_state, classes))
         spaces = set(filter(feature_space.is_class_of_one, classes))
         self._deriving = [
             node
-            for node in live.of_kind(Kind.LAYER)
+            for node in live.of(LAYERS)
             if type(live.objects[node]) in deriving
             and node in in_play
             and any(
@@ -34,24 +36,26 @@ class DerivedState:
         ]
         states = [node for node in live.states if node in loaded]
         owners = [
-            n.parent for n in states if n.parent and live.kind(n.parent) is Kind.LAYER
+            n.parent for n in states if n.parent and live.handler(n.parent) is LAYERS
         ]
         self._hooked = [
             n.parent for n in states if n.parent and live.states[n].reads_variables
         ]
         self._spaces = [
             live.objects[node]
-            for node in live.of_kind(Kind.LAYER)
+            for node in live.of(LAYERS)
             if type(live.objects[node]) in spaces
             and any(inner in loaded for inner in reach(node))
         ]
         self._changes = bool(self._deriving or owners)
         self._constants = {}
+        if uses_tensorflow() and not sys.modules["tensorflow"].executing_eagerly():
+            self._changes = False  # A graph has no traces to renew.
         if self._changes and uses_tensorflow():
             from ckptstructs.adapters.tensorflow.constants import Constants
 
             self._constants = {
-                node: Constants(live.objects[node])
+                node.shown: Constants(live.objects[node])
                 for node in (*self._deriving, *owners)
             }
 
@@ -70,15 +74,24 @@ class DerivedState:
         for node in self._deriving:
             with contextlib.suppress(Exception):
                 self._live.objects[node].finalize_state()
+        for held in self._constants.values():
+            held.put_back()
 
     def note_as_adapted(self) -> None:
         for space in self._spaces:
             feature_space.note_if_adapted(space)
 
-    def refresh_traces(self) -> list[str]:
-        """Retraces the models. Returns the layers whose old state is traced elsewhere."""
-        for model in self._live.models() if self._changes else ():
+    def refresh_traces(self) -> None:
+        """Retraces the models. Raises if anything else has traced the old state."""
+        for model in models_in(self._live) if self._changes else ():
             layers.retrace(model)
-        return [
-            n.shown for n, held in self._constants.items() if held.are_still_in_use()
-        ]
+        if not self._constants:
+            return
+        from ckptstructs.adapters.tensorflow.constants import still_traced
+
+        if stale := still_traced(self._constants):
+            raise CheckpointError(
+                "Nothing was loaded: a tf.data pipeline, a tf.function or an outer model has "
+                f"traced {shortened(stale)}, and would go on using the old vocabulary or "
+                "statistics. Load first and make those afterwards, or delete them."
+            )

@@ -9,16 +9,20 @@ def is_class_of_one(cls: type) -> bool:
     return "FeatureSpace" in keras_classes(cls)
 
 
-def build_preprocessors(space: Any) -> bool:
-    """Gives its Normalization layers their variables. Returns whether any lacked them."""
-    unbuilt = [
+def unbuilt_preprocessors(layers: list[Any]) -> list[Any]:
+    """The Normalization layers, of the spaces among `layers`, that have no variables yet."""
+    return [
         layer
+        for space in layers
+        if is_class_of_one(type(space))
         for layer in space.preprocessors.values()
         if "Normalization" in keras_classes(type(layer)) and not layer.built
     ]
-    for layer in unbuilt:
+
+
+def build(preprocessors: list[Any]) -> None:
+    for layer in preprocessors:
         layer.build((None, 1))  # Each feature is one number.
-    return bool(unbuilt)
 
 
 def note_if_adapted(space: Any) -> None:

@@ -4,9 +4,9 @@ import json
 from typing import Any
 
 from ckptstructs.adapters.keras import active
-from ckptstructs.adapters.kinds import Kind
-from ckptstructs.adapters.walk import Walk
-from ckptstructs.graph.traversal import reach, tensors_among
+from ckptstructs.adapters.keras.layer_nodes import LAYERS
+from ckptstructs.graph.traversal import leaves_among
+from ckptstructs.live.walk import Walk
 
 keras = active.module()
 
@@ -46,7 +46,7 @@ def build_config(model: Any) -> Any:
 
 
 def is_built(model: Any) -> bool:
-    return all(layer.built for layer in Walk(model).objects_of(Kind.LAYER))
+    return all(layer.built for layer in Walk(model).objects_of(LAYERS))
 
 
 def count_weights(model: Any) -> int:
@@ -54,8 +54,7 @@ def count_weights(model: Any) -> int:
 
     Without the optimizers' state, which a load builds by itself.
     """
-    walk = Walk(model)
-    return len(tensors_among(reach(walk.root, walk.of_kind(Kind.OPTIMIZER))))
+    return len(leaves_among(Walk(model).nodes))
 
 
 def rebuild(model: Any, config: Any) -> None:

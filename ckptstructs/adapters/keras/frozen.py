@@ -3,36 +3,51 @@
 from typing import Any
 
 from ckptstructs.adapters.keras import layers
-from ckptstructs.adapters.kinds import LAYERS, Kind, generation_of, is_module
-from ckptstructs.adapters.walk import Walk
+from ckptstructs.adapters.keras.classes import (
+    generation_of,
+    is_module,
+)
+from ckptstructs.adapters.keras.layer_nodes import CONTAINERS, LAYERS, METRICS
+from ckptstructs.adapters.keras.optimizer_nodes import OPTIMIZERS
+from ckptstructs.adapters.keras.variables import VARIABLES
+from ckptstructs.adapters.tensorflow.handlers import TRACKABLES
+from ckptstructs.adapters.torch.handlers import MODULES, PARAMETERS
 from ckptstructs.graph.nodes import Node, OptimizerNode, VariableNode
 from ckptstructs.graph.traversal import reach
+from ckptstructs.live.leaves import (
+    ArrayLeaf,
+)
+from ckptstructs.live.walk import Walk
 
 
-def mark_untrained(live: Walk) -> None:
-    """Sets `is_frozen`. In Keras 2, a frozen layer's variables still call themselves trainable."""
-    for node in live.of_kind(Kind.VARIABLE):
-        if isinstance(node, VariableNode):
-            node.is_frozen = not live.objects[node].trainable
-    for layer in live.objects_of(Kind.LAYER) + live.objects_of(Kind.CONTAINER):
-        for variable in () if layer.trainable else layers.own_variables(layer):
-            if isinstance(own := live.node_of(variable), VariableNode):
-                own.is_frozen = True
+def untrained(live: Walk) -> set[Node | None]:
+    """The variables that no optimizer would be given now.
+
+    In Keras 2, a frozen layer's variables still call themselves trainable.
+    """
+    found: set[Node | None] = {
+        n for n in live.of(VARIABLES) if not live.objects[n].trainable
+    }
+    for layer in live.objects_of(LAYERS) + live.objects_of(CONTAINERS):
+        found.update(
+            map(live.node_of, () if layer.trainable else layers.own_variables(layer))
+        )
+    return found
 
 
 def trained(live: Walk) -> list[Node]:
-    """The trainable weights of layers and modules. A root's other variables may be anything."""
-    mark_untrained(live)
-    modules = [n for n in live.of_kind(Kind.TRACKABLE) if is_module(live.objects[n])]
-    owners = [n for kind in (*LAYERS, Kind.TORCH_MODULE) for n in live.of_kind(kind)]
+    """The trainable weights of layers and modules."""
+    frozen = untrained(live)
+    modules = [n for n in live.of(TRACKABLES) if is_module(live.objects[n])]
+    owners = live.of(LAYERS) + live.of(CONTAINERS) + live.of(MODULES)
     together = Node({str(n): owner for n, owner in enumerate(owners + modules)})
-    blocked = live.of_kind(Kind.OPTIMIZER) + live.of_kind(Kind.METRIC)
+    blocked = live.of(OPTIMIZERS) + live.of(METRICS)
     return [
         node
         for node in reach(together, blocked)
         if isinstance(node, VariableNode)
         and live.objects[node].trainable
-        and not node.is_frozen
+        and node not in frozen
     ]
 
 
@@ -40,7 +55,7 @@ def unchanging(live: Walk) -> set[Node]:
     """The weights that `skip_frozen` leaves out. In doubt, a variable is not among them."""
     fixed: set[Node | None] = set()
     changing: set[Node | None] = set()
-    for node in live.of_kind(Kind.LAYER) + live.of_kind(Kind.CONTAINER):
+    for node in live.of(LAYERS) + live.of(CONTAINERS):
         layer = live.objects[node]
         weights = set(map(id, layers.trainable_when_thawed(layer)))
         for variable in layers.own_variables(layer):
@@ -51,11 +66,10 @@ def unchanging(live: Walk) -> set[Node]:
             (fixed if is_fixed else changing).add(live.node_of(variable))
         if "SpectralNormalization" in layers.keras_classes(type(layer)):
             changing.update(reach(node))  # It rescales the kernel, frozen or not.
-    for node in live.of_kind(Kind.ARRAY):
-        array = live.objects[node]
-        if live.kind(node) is Kind.ARRAY and array.is_parameter and not array.trainable:
+    for node in live.of(PARAMETERS):
+        if type(leaf := live.objects[node]) is ArrayLeaf and not leaf.trainable:
             fixed.add(node)
-    for node in live.of_kind(Kind.OPTIMIZER):
+    for node in live.of(OPTIMIZERS):
         # A model that was frozen after it was compiled may still be trained by that.
         if isinstance(node, OptimizerNode) and generation_of(live.objects[node]) != 3:
             changing.update(node.variable_of.values())

@@ -9,11 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from ckptstructs.adapters.backend import Action, Arrays
-from ckptstructs.adapters.kinds import KERAS_PACKAGES, Kind, kind_of
-from ckptstructs.adapters.python import arrays, snapshot
-from ckptstructs.adapters.python.states import Nested
-from ckptstructs.adapters.transfer import Transfer
+from ckptstructs.adapters.imported import KERAS_PACKAGES
+from ckptstructs.adapters.keras.classes import (
+    is_variable,
+)
+from ckptstructs.adapters.keras.variables import transfer_for
+from ckptstructs.live.descriptions import NOTHING
+from ckptstructs.live.handlers import (
+    DoesNotFitError,
+)
+from ckptstructs.live.leaves import (
+    Action,
+    as_numpy,
+)
+from ckptstructs.live.states import ObjectState, Stored
 
 OWN_VARIABLES, ASSETS = "own_variables", "assets"
 
@@ -80,7 +89,7 @@ def _find_own_hooks(cls: type) -> tuple[bool, bool]:
 _own_hooks: Callable[[type], tuple[bool, bool]] = functools.cache(_find_own_hooks)
 
 
-class _Hooked(Nested):
+class _Hooked(ObjectState):
     def __init__(self, owner: Any) -> None:
         super().__init__(self._collect, self._restore)
         self.owner = owner
@@ -138,7 +147,7 @@ class OwnVariables(_Hooked):
         for key, value in store.items():
             if key in stock and (value is stock[key] or _equal(value, stock[key])):
                 found[key] = ("stock", None)
-            elif kind_of(value) is Kind.VARIABLE and id(value) in positions:
+            elif is_variable(value) and id(value) in positions:
                 found[key] = ("variable", positions[id(value)])
             else:
                 found[key] = ("extra", _as_keras_stores_it(value))
@@ -146,7 +155,7 @@ class OwnVariables(_Hooked):
 
     def adds_something(self) -> bool:
         found = self._present()
-        return found is None or any(sort == "extra" for sort, _ in found.values())
+        return found is NOTHING or any(sort == "extra" for sort, _ in found.values())
 
     def _restore(self, state: dict[str, tuple[str, Any]]) -> None:
         variables, stock = self._variables(), self._stock_store()
@@ -156,7 +165,7 @@ class OwnVariables(_Hooked):
             if sort != "stock":
                 store[key] = variables[value] if sort == "variable" else value
         store = {key: _as_keras_stores_it(value) for key, value in store.items()}
-        put_back = Transfer(next(iter(variables), None), None).keep(variables)
+        put_back = transfer_for(variables).keep(variables)
         try:
             self.owner.load_own_variables(store)
         finally:
@@ -166,8 +175,8 @@ class OwnVariables(_Hooked):
 def _as_keras_stores_it(value: Any) -> Any:
     if isinstance(value, str | bytes):
         return np.array(value.encode() if isinstance(value, str) else value, object)
-    found = arrays.to_numpy(value)
-    return np.array(found[1] if found else value)
+    found = as_numpy(value)
+    return np.array(value if found is None else found)
 
 
 def _equal(*values: Any) -> bool:
@@ -181,8 +190,6 @@ def _equal(*values: Any) -> bool:
 class Assets(_Hooked):
     """The files that `save_assets` writes, by their paths in its folder."""
 
-    is_essential = True
-
     def _collect(self) -> dict[str, bytes]:
         with tempfile.TemporaryDirectory() as folder:
             self.owner.save_assets(folder)
@@ -191,13 +198,12 @@ class Assets(_Hooked):
                 file.relative_to(folder).as_posix(): file.read_bytes() for file in files
             }
 
-    def objection(self, arrays: Arrays, session: Any) -> str | None:
-        if reason := super().objection(arrays, session):
-            return reason
-        files = snapshot.decode(arrays)
-        if not isinstance(files, dict):
-            return "is other state in the file than assets"
-        return objection_to_assets(self.owner, map(str, files))
+    def _fitted(self, state: Any, arrays: Stored) -> Any:
+        if not isinstance(state, dict):
+            raise DoesNotFitError("is other state in the file than assets")
+        if reason := objection_to_assets(self.owner, map(str, state)):
+            raise DoesNotFitError(reason)
+        return state
 
     def _restore(self, state: dict[str, bytes]) -> None:
         if state == self._present():

@@ -1,11 +1,11 @@
-"""The labels of live layers, and their places as format version 1 recorded them."""
+"""The labels of live layers, and where they stand, for a file that has no wiring."""
 
 import hashlib
 import json
 from typing import Any
 
 from ckptstructs.adapters.keras import wiring
-from ckptstructs.graph.labels import Label, Place, family_of, of_name
+from ckptstructs.graph.labels import GraphPosition, Label, family_of, of_name
 
 
 def of_layer(layer: Any) -> Label:
@@ -17,7 +17,7 @@ def of_layer(layer: Any) -> Label:
     return of_name(layer.name, (family_of(cls),))
 
 
-def places(model: Any, by_id: dict[int, Label]) -> dict[int, Place]:
+def positions(model: Any, by_id: dict[int, Label]) -> dict[int, GraphPosition]:
     names = {key: label.name for key, label in by_id.items() if label.chosen}
     families = {key: label.family for key, label in by_id.items()}
     around = wiring.named_neighbours(model, lambda layer: names.get(id(layer)))
@@ -25,7 +25,7 @@ def places(model: Any, by_id: dict[int, Label]) -> dict[int, Place]:
         model, lambda layer: families.get(id(layer)) or id(type(layer))
     )
     return {
-        key: Place(_digest(before), _digest(after), ranks[key])
+        key: GraphPosition(_digest(before), _digest(after), ranks[key])
         for key, (before, after) in around.items()
     }
 

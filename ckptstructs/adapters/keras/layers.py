@@ -4,11 +4,16 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ckptstructs.adapters import anatomy
-from ckptstructs.adapters.keras import active
+from ckptstructs.adapters.imported import KERAS_PACKAGES
+from ckptstructs.adapters.keras import active, attributes
 from ckptstructs.adapters.keras.bins import BinBoundaries
-from ckptstructs.adapters.kinds import KERAS_PACKAGES, generation_of
+from ckptstructs.adapters.keras.classes import (
+    generation_of,
+)
 from ckptstructs.graph.keras_names import LOOKUP_SCRATCH
+from ckptstructs.live.handlers import (
+    Parts,
+)
 
 # A Sequential or Functional model's own indexes of its layers.
 _STACK_INDEXES = frozenset(
@@ -40,6 +45,7 @@ class Traits(NamedTuple):
     is_built_in: bool
     is_stock: bool
     wraps_torch: bool
+    is_recurrent: bool
 
 
 def _traits(cls: type) -> Traits:
@@ -51,6 +57,7 @@ def _traits(cls: type) -> Traits:
         is_built_in=classes[:1] != ("Layer",) and "Model" not in classes,
         is_stock=cls.__module__.startswith(KERAS_PACKAGES) and not is_base,
         wraps_torch="TorchModuleWrapper" in classes,
+        is_recurrent="RNN" in classes,
     )
 
 
@@ -92,24 +99,24 @@ def has_weights(layer: Any) -> bool:
     return bool(layer.weights)
 
 
-def named_parts(layer: Any) -> anatomy.Parts:
+def named_parts(layer: Any) -> Parts:
     """A layer's parts, apart from its stacked layers, and with what it has learned."""
     classes = keras_classes(type(layer))
     if "Sequential" in classes or "Functional" in classes:
         return [
             (name, part)
-            for name, part in anatomy.parts(layer, _STACK_INDEXES)
+            for name, part in attributes.of(layer, _STACK_INDEXES)
             if not name.startswith(("layer-", "layer_with_weights-"))
         ]
     if "IndexLookup" in classes:  # These layers run on TensorFlow on any backend.
         from ckptstructs.adapters.tensorflow.states import Vocabulary
 
-        parts = anatomy.parts(layer, LOOKUP_SCRATCH | {"lookup_table"})
+        parts = attributes.of(layer, LOOKUP_SCRATCH | {"lookup_table"})
         return [*parts, ("vocabulary", Vocabulary(layer))]
     if "Discretization" in classes and layer.num_bins is not None:
-        parts = anatomy.parts(layer, frozenset({"summary"}))
+        parts = attributes.of(layer, frozenset({"summary"}))
         return [*parts, ("bin_boundaries", BinBoundaries(layer))]
-    return anatomy.parts(layer)
+    return attributes.of(layer)
 
 
 def own_variables(layer: Any) -> list[Any]:
@@ -120,6 +127,18 @@ def own_variables(layer: Any) -> list[Any]:
         *trainable_when_thawed(layer),
         *vars(layer).get("_non_trainable_weights", ()),
     ]
+
+
+def own_state_variables(layer: Any) -> list[Any]:
+    """Its own variables, less the scratch state of Keras 2's `Discretization`."""
+    found = own_variables(layer)
+    if "Discretization" in keras_classes(type(layer)) and layer.num_bins is not None:
+        return [v for v in found if v is not getattr(layer, "summary", None)]
+    return found
+
+
+def is_compiled(model: Any) -> bool:
+    return bool(vars(model).get("compiled") or vars(model).get("_is_compiled"))
 
 
 def trainable_when_thawed(layer: Any) -> list[Any]:

@@ -4,28 +4,38 @@ from collections.abc import Iterator
 from typing import Any
 
 from ckptstructs.adapters.keras import hooks, labelling, layers
+from ckptstructs.adapters.keras.layer_nodes import CONTAINERS, LAYERS, METRICS, SEEDS
 from ckptstructs.adapters.keras.stored_hooks import StoredByHooks
-from ckptstructs.adapters.kinds import Kind
-from ckptstructs.adapters.walk import Walk
+from ckptstructs.adapters.python.structures import DICTS, SEQUENCES
 from ckptstructs.graph import labels, lookup
+from ckptstructs.graph.keras_names import common_settings
 from ckptstructs.graph.nodes import (
+    Call,
+    DataNode,
     LayerNode,
     Node,
     StackNode,
     StateNode,
     VariableNode,
 )
+from ckptstructs.graph.roles import Role
 from ckptstructs.graph.schemes import HOOKS, Scheme
-from ckptstructs.graph.wiring import Call, common_settings
+from ckptstructs.live.walk import Walk
 
-_NAMED = (Kind.LAYER, Kind.CONTAINER, Kind.METRIC)
-_STRUCTURES = (Kind.SEQUENCE, Kind.DICT)
+_NAMED = (LAYERS, CONTAINERS, METRICS)
+_STRUCTURES = (SEQUENCES, DICTS)
+
+
+class _ListedDataNode(DataNode, LayerNode):
+    """A plain structure, which such a file takes for a layer."""
 
 
 def describe(live: Walk, scheme: Scheme) -> None:
     for node in live.nodes:
-        if type(node) is Node and live.kind(node) is not Kind.SEED_GENERATOR:
+        if type(node) is Node and live.handler(node) is not SEEDS:
             node.__class__ = LayerNode
+        elif type(node) is DataNode:
+            node.__class__ = _ListedDataNode
     listed = [node for node in live.nodes if isinstance(node, LayerNode)]
     for node in listed:
         _describe_one(live, node, scheme)
@@ -40,25 +50,25 @@ def describe(live: Walk, scheme: Scheme) -> None:
 
 
 def _describe_one(live: Walk, node: LayerNode, scheme: Scheme) -> None:
-    value, kind = live.objects[node], live.kind(node)
+    value, handler = live.objects[node], live.handler(node)
     node.is_live = True
-    if kind in _NAMED:
+    if handler in _NAMED:
         node.label = labelling.of_layer(value)
         node.family = labels.family_of(type(value).__name__)
-    elif kind in _STRUCTURES and scheme is Scheme.KERAS_3:
+    elif handler in _STRUCTURES and scheme is Scheme.KERAS_3:
         node.family = "container"
-    is_container = kind is Kind.CONTAINER
-    node.is_keyed = kind is Kind.DICT or (is_container and hasattr(value, "keys"))
+    is_ours = handler is CONTAINERS
+    node.is_keyed = handler is DICTS or (is_ours and hasattr(value, "keys"))
     node.is_ordered = (
-        kind is Kind.SEQUENCE
+        handler is SEQUENCES
         or isinstance(node, StackNode)
-        or (is_container and not node.is_keyed)
-        or (kind is Kind.LAYER and layers.is_stock(value))
+        or (is_ours and not node.is_keyed)
+        or (handler is LAYERS and layers.is_stock(value))
     )
     node.sublayers = _sublayers(live, node)
-    if kind in (Kind.LAYER, Kind.METRIC) and scheme is Scheme.KERAS_3:
+    if handler in (LAYERS, METRICS) and scheme is Scheme.KERAS_3:
         _note_what_is_stored(live, node, value)
-    elif kind is Kind.LAYER:
+    elif handler is LAYERS:
         own = filter(None, map(live.node_of, layers.own_variables(value)))
         node.stored_as = {str(position): found for position, found in enumerate(own)}
     if isinstance(node, StackNode):
@@ -66,7 +76,7 @@ def _describe_one(live: Walk, node: LayerNode, scheme: Scheme) -> None:
 
 
 def _sublayers(live: Walk, node: LayerNode) -> list[LayerNode]:
-    if live.kind(node) is not Kind.LAYER:
+    if live.handler(node) is not LAYERS:
         return [
             child for child in node.children.values() if isinstance(child, LayerNode)
         ]
@@ -81,9 +91,9 @@ def _nearest_layers(live: Walk, node: Node, seen: set[Node]) -> Iterator[LayerNo
     for child in node.children.values():
         if isinstance(child, LayerNode) and child not in seen:
             seen.add(child)
-            if live.kind(child) in _STRUCTURES:
+            if live.handler(child) in _STRUCTURES:
                 yield from _nearest_layers(live, child, seen)
-            elif live.kind(child) is not Kind.METRIC:
+            elif live.handler(child) is not METRICS:
                 yield child
 
 
@@ -99,8 +109,8 @@ def _note_what_is_stored(live: Walk, node: LayerNode, owner: Any) -> None:
     if node.is_built and hasattr(owner, "save_own_variables"):
         hooks.store_if_possible(owner, store)
     found = {str(name): live.node_of(value) for name, value in store.items()}
-    is_layer = live.kind(node) is Kind.LAYER
-    own = layers.own_variables(owner) if is_layer else owner.variables
+    has_weights = live.handler(node) is LAYERS
+    own = layers.own_variables(owner) if has_weights else owner.variables
     rest = [n for n in map(live.node_of, own) if n and n not in found.values()]
     for name in () if is_hooked else [name for name in found if not found[name]]:
         # Keras 3 has merged LoRA into this one, and Keras 2 stores only copies.
@@ -128,12 +138,12 @@ def _replace_states(live: Walk, node: LayerNode, owner: Any) -> None:
     has_assets = hooks.ASSETS in names or (
         "vocabulary" in names and owner.input_vocabulary is None
     )
-    is_missed = has_assets or not node.lenient.isdisjoint(names)
+    is_missed = has_assets or any(state.role is Role.OBJECT for state in states)
     for name in names:
         del node.children[name]
-    live.attach(node, HOOKS, StoredByHooks(owner, states, has_assets))
-    node.lenient = node.lenient - {HOOKS}
-    node.excuse(HOOKS, with_warning=is_missed)
+    state = StoredByHooks(owner, states, has_assets)
+    state.role = Role.BEYOND_FORMAT if is_missed else Role.BOOKKEEPING
+    live.attach(node, HOOKS, state)
 
 
 def _as_in_a_config(live: Walk, call: Call) -> Call:
@@ -146,3 +156,13 @@ def _as_in_a_config(live: Walk, call: Call) -> Call:
     has_detail = cls == "InputLayer" or hasattr(settings.get("activation"), "__name__")
     detail = call.detail if has_detail else cls
     return call._replace(kind=cls, detail=detail, settings=common_settings(settings))
+
+
+def note_positions(live: Walk) -> None:
+    """Says where the layers of each Functional model stand, for a file with no wiring."""
+    for node in live.of(LAYERS):
+        if isinstance(node, StackNode) and not node.is_sequential:
+            ids = {layer: id(live.objects[layer]) for layer in node.stack.values()}
+            named = {ids[layer]: layer.label for layer in ids}
+            found = labelling.positions(live.objects[node], named)
+            node.positions = {n: found.get(ids[n], labels.GraphPosition()) for n in ids}

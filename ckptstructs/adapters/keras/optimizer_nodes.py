@@ -1,54 +1,66 @@
-"""The walk's step over optimizers. It comes last, so that slots can be tied to variables."""
+"""The handler of Keras's optimizers. It comes last, so that slots can be tied to variables."""
 
-from __future__ import annotations
+from typing import Any
 
-from typing import TYPE_CHECKING, Any
-
-from ckptstructs.adapters import variables
-from ckptstructs.adapters.keras import optimizers
-from ckptstructs.adapters.keras.layer_nodes import add_hooks
-from ckptstructs.adapters.kinds import Kind
+from ckptstructs.adapters.keras import classes, optimizers, variables
+from ckptstructs.adapters.keras.layer_nodes import KerasHandler, add_hooks
 from ckptstructs.graph import keras_names
-from ckptstructs.graph.nodes import OptimizerNode, TensorNode
+from ckptstructs.graph.nodes import LeafNode, Node, OptimizerNode
+from ckptstructs.graph.roles import Role
+from ckptstructs.live.walk import Walk
 
-if TYPE_CHECKING:
-    from ckptstructs.adapters.walk import Walk
 
+class _Optimizers(KerasHandler):
+    def node(self, walk: Walk, value: Any, slot: Any) -> Node:
+        return OptimizerNode()
 
-def visit_all(walk: Walk, substitutes: dict[int, Any]) -> None:
-    if not walk.of_kind(Kind.OPTIMIZER):
-        return
-    listed = {}
-    by_identity = {
-        variables.identity(walk.objects[n]): n for n in walk.of_kind(Kind.VARIABLE)
-    }
-    known = {identity: walk.objects[node] for identity, node in by_identity.items()}
-    for node in walk.nodes:  # It grows on the way: an optimizer may hold others.
-        if not isinstance(node, OptimizerNode):
-            continue
-        optimizer = substitutes.get(id(walk.objects[node]), walk.objects[node])
-        contents = optimizers.Contents(optimizer, known)
-        walk.attach_all(node, contents.parts)
-        walk.visit_new_nodes()
-        node.algorithm = optimizers.algorithm(optimizer)
-        node.is_built = optimizers.is_built(optimizer)
-        node.hyperparameters = optimizers.hyperparameters(optimizer)
-        node.excuse(*keras_names.HYPERPARAMETERS)
-        if not isinstance(node.children.get("learning_rate"), TensorNode | None):
-            node.excuse("learning_rate")  # A schedule with variables.
-        add_hooks(walk, node, optimizer)
-        node.slots = {
-            (name, by_identity[owner]): walk.reach(slot, node, name)
-            for name, owner, slot in contents.slots
-            if owner in by_identity
+    def visit(self, walk: Walk, node: Node, value: Any) -> None:
+        pass
+
+    def finish(self, walk: Walk) -> None:
+        if not walk.of(self):
+            return
+        listed = {}
+        by_identity = {
+            variables.identity(walk.objects[n]): n for n in walk.of(variables.VARIABLES)
         }
-        node.place_slots()
-        listed[node] = contents.variables
-    for node, own in listed.items():
-        if untied := [variable for variable in own if not walk.node_of(variable)]:
-            reason = (
-                f"it has slots, like {variables.short_name(untied[0])}, for variables "
-                "that the root does not hold. Put their model in the root too, as in "
-                '{"model": model, "optimizer": optimizer}'
-            )
-            walk.report(node, reason, is_error=True)
+        known = {identity: walk.objects[node] for identity, node in by_identity.items()}
+        for node in walk.of(self):  # It grows on the way: an optimizer may hold others.
+            assert isinstance(node, OptimizerNode)
+            listed[node] = _add_contents(walk, node, by_identity, known)
+        for node, own in listed.items():
+            if untied := [variable for variable in own if not walk.node_of(variable)]:
+                walk.refuse(
+                    node,
+                    f"it has slots, like {variables.short_name(untied[0])}, for variables "
+                    "that the root does not hold. Put their model in the root too, as in "
+                    '{"model": model, "optimizer": optimizer}',
+                )
+
+
+def _add_contents(
+    walk: Walk, node: OptimizerNode, by_identity: dict[Any, Node], known: dict[Any, Any]
+) -> list[Any]:
+    """Returns the variables that the optimizer itself lists."""
+    optimizer = walk.objects[node]
+    contents = optimizers.Contents(optimizer, known)
+    walk.attach_all(node, contents.parts)
+    walk.visit_new_nodes()
+    node.algorithm = optimizers.algorithm(optimizer)
+    node.is_built = optimizers.is_built(optimizer)
+    node.hyperparameters = optimizers.hyperparameters(optimizer)
+    for name, part in node.children.items():
+        is_schedule = name == "learning_rate" and not isinstance(part, LeafNode)
+        if is_schedule or (contents.is_legacy and name in keras_names.HYPERPARAMETERS):
+            part.role = Role.COMPILED
+    add_hooks(walk, node, optimizer)
+    node.slots = {
+        (name, by_identity[owner]): walk.reach(slot, node, name)
+        for name, owner, slot in contents.slots
+        if owner in by_identity
+    }
+    node.attach_slots()
+    return contents.variables
+
+
+OPTIMIZERS = _Optimizers(classes.is_optimizer)

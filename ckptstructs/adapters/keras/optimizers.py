@@ -1,22 +1,35 @@
 """One view of the optimizers of Keras 3, Keras 2 and Keras 2's `legacy` module."""
 
 import contextlib
-import copy
 from collections.abc import Iterator
 from typing import Any
 
-from ckptstructs.adapters import anatomy, variables
+from ckptstructs.adapters.keras import attributes, variables
+from ckptstructs.adapters.keras.classes import (
+    generation_of,
+    is_config,
+    is_optimizer,
+    is_variable,
+)
 from ckptstructs.adapters.keras.layers import keras_classes
-from ckptstructs.adapters.kinds import Kind, generation_of, is_config, kind_of
 from ckptstructs.graph import keras_names
+from ckptstructs.live.handlers import (
+    Parts,
+    may_hold_state,
+)
+from ckptstructs.live.leaves import (
+    Action,
+)
 
 # The name of the slots that `use_ema` keeps.
 AVERAGES = "model_variables_moving_average"
 
 
-def _inner(optimizer: Any) -> Any:
+def unwrapped(optimizer: Any) -> Any:
     """Loss scaling wraps the optimizer that does the work."""
-    return getattr(optimizer, "inner_optimizer", optimizer)
+    classes = keras_classes(type(optimizer))
+    is_scaling = any(name.endswith("LossScaleOptimizer") for name in classes)
+    return optimizer.inner_optimizer if is_scaling else optimizer
 
 
 def _is_of_tensorflow_1(optimizer: Any) -> bool:
@@ -31,13 +44,13 @@ def _is_legacy(optimizer: Any) -> bool:
 
 def algorithm(optimizer: Any) -> str:
     """The name of the Keras optimizer that this one is or extends, or its own."""
-    cls = type(_inner(optimizer))
+    cls = type(unwrapped(optimizer))
     nearest = (*keras_classes(cls), "Optimizer")[0]
     return cls.__name__ if "Optimizer" in nearest else nearest
 
 
 def is_built(optimizer: Any) -> bool:
-    inner = _inner(optimizer)
+    inner = unwrapped(optimizer)
     if _is_legacy(inner):
         return bool(inner.variables())
     return bool(inner.built if generation_of(inner) == 3 else vars(inner).get("_built"))
@@ -45,7 +58,7 @@ def is_built(optimizer: Any) -> bool:
 
 def hyperparameters(optimizer: Any) -> dict[str, float]:
     """Those that are plain numbers here. A legacy optimizer has them in variables."""
-    inner, found = _inner(optimizer), {}
+    inner, found = unwrapped(optimizer), {}
     for name in sorted(keras_names.HYPERPARAMETERS):
         # A legacy optimizer would make its variables on being asked for one.
         value = vars(inner).get("_hyper", vars(inner)).get(name)
@@ -56,7 +69,7 @@ def hyperparameters(optimizer: Any) -> dict[str, float]:
 
 
 def keeps_averages(optimizer: Any) -> bool:
-    return bool(getattr(_inner(optimizer), "use_ema", False))
+    return bool(getattr(unwrapped(optimizer), "use_ema", False))
 
 
 def _has_idle_momentum(optimizer: Any) -> bool:
@@ -73,12 +86,13 @@ class Contents:
 
     def __init__(self, optimizer: Any, known: dict[Any, Any]) -> None:
         """`known` maps the `variables.identity` of each variable to the variable."""
-        self.parts: anatomy.Parts = []
+        self.parts: Parts = []
         self.slots: list[tuple[str, Any, Any]] = []
-        inner = _inner(optimizer)
-        if _is_legacy(inner):
+        inner = unwrapped(optimizer)
+        self.is_legacy = _is_legacy(inner)
+        if self.is_legacy:
             self.slots = list(_legacy_slots(inner, known))
-        for name, part in anatomy.parts(inner, keras_names.OPTIMIZER_BOOKKEEPING):
+        for name, part in attributes.of(inner, keras_names.OPTIMIZER_BOOKKEEPING):
             if slots := _slots_in(part, inner):
                 self.slots += [
                     (keras_names.optimizer_part(name), *slot) for slot in slots
@@ -92,7 +106,7 @@ class Contents:
             idle = {id(slot) for name, _, slot in self.slots if name == "momentums"}
             self.variables = [v for v in self.variables if id(v) not in idle]
             self.slots = [slot for slot in self.slots if slot[0] != "momentums"]
-        if generation_of(optimizer) == 3 and hasattr(optimizer, "dynamic_scale"):
+        if inner is not optimizer and hasattr(optimizer, "dynamic_scale"):
             # Under Keras 2's names.
             scale, steps = optimizer.dynamic_scale, optimizer.step_counter
             scaling = {"current_loss_scale": scale, "good_steps": steps}
@@ -107,11 +121,11 @@ def _schedule_of_keras_2(optimizer: Any) -> Any:
         if "_hyper" in own
         else own.get("_learning_rate")
     )
-    return rate if is_config(rate) and anatomy.may_hold_state(rate) else None
+    return rate if is_config(rate) and may_hold_state(rate) else None
 
 
 def all_variables(optimizer: Any) -> list[Any]:
-    inner = _inner(optimizer)
+    inner = unwrapped(optimizer)
     return list(inner.variables() if _is_legacy(inner) else inner.variables)
 
 
@@ -125,13 +139,12 @@ def _legacy_slots(optimizer: Any, known: dict[Any, Any]) -> Iterator[Any]:
 
 def _slots_in(part: Any, optimizer: Any) -> list[tuple[Any, Any]]:
     """Pairs each slot in a list or dict with the identity of its variable."""
-    kind = kind_of(part)
-    if kind not in (Kind.SEQUENCE, Kind.DICT) or _is_legacy(optimizer):
+    if not isinstance(part, list | tuple | dict) or _is_legacy(optimizer):
         return []
     if generation_of(optimizer) == 3:
         trained = list(optimizer._trainable_variables)
         owners = [variables.identity(variable) for variable in trained]
-        if kind is Kind.DICT:
+        if isinstance(part, dict):
             part = [part.get(getattr(variable, "path", None)) for variable in trained]
     else:
         positions = getattr(optimizer, "_index_dict", {})
@@ -139,10 +152,10 @@ def _slots_in(part: Any, optimizer: Any) -> list[tuple[Any, Any]]:
     if len(part) != len(owners):
         return []
     pairs = zip(owners, part, strict=True)
-    return [(owner, slot) for owner, slot in pairs if kind_of(slot) is Kind.VARIABLE]
+    return [(owner, slot) for owner, slot in pairs if is_variable(slot)]
 
 
-def build(optimizer: Any, trained: list[Any]) -> None:
+def build(optimizer: Any, trained: list[Any], session: Any) -> None:
     first = variables.storage(trained[0])
     strategy = getattr(first, "_distribute_strategy", None)
     with strategy.scope() if strategy else contextlib.nullcontext():
@@ -151,36 +164,35 @@ def build(optimizer: Any, trained: list[Any]) -> None:
         elif generation_of(optimizer) == 3:
             optimizer.build(trained)
         elif _is_legacy(optimizer):
-            _inner(optimizer)._create_all_weights(trained)
+            unwrapped(optimizer)._create_all_weights(trained)
         else:
-            _inner(optimizer).build(trained)
+            unwrapped(optimizer).build(trained)
+    if session:
+        session.run(
+            [variables.storage(v).initializer for v in all_variables(optimizer)]
+        )
 
 
-def trial_copy(optimizer: Any, copies: dict[int, Any] | None = None) -> Any:
-    """A copy that can be built, to see its slots, leaving `optimizer` as it is.
-
-    A config would not do: a learning rate schedule need not have one.
-    """
-    copies = {} if copies is None else copies
-    if id(optimizer) in copies:
-        return copies[id(optimizer)]
-    trial = copies[id(optimizer)] = object.__new__(type(optimizer))
-    for name, value in vars(optimizer).items():
-        if kind_of(value) is Kind.OPTIMIZER:
-            value = trial_copy(value, copies)
+def keep(optimizer: Any) -> Action:
+    """Returns what undoes `build`, since a failed load must leave an optimizer unbuilt."""
+    undo = contextlib.ExitStack()
+    held = [vars(optimizer), *vars(optimizer).values()]
+    if generation_of(optimizer) == 3:
+        held += [vars(optimizer._tracker), *optimizer._tracker.stored_ids.values()]
+    for value in held:
+        if is_optimizer(value):
+            undo.callback(keep(value))
         for plain in (list, dict, set):
             if isinstance(value, plain):
-                value = plain(value)
-        vars(trial)[name] = value
-    if generation_of(optimizer) == 3:
-        tracker = vars(trial)["_tracker"] = copy.copy(optimizer._tracker)
-        tracker.stored_ids = copy.deepcopy(tracker.stored_ids)
-        tracker.config = {
-            "variables": (tracker.config["variables"][0], trial._variables)
-        }
-    return trial
+                undo.callback(
+                    _refill, getattr(value, "__wrapped__", value), plain(value)
+                )
+    return undo.close
 
 
-def initialize(optimizer: Any, session: Any) -> None:
-    """Gives the variables that `build` has made in a graph their first values."""
-    session.run([variables.storage(v).initializer for v in all_variables(optimizer)])
+def _refill(collection: Any, content: Any) -> None:
+    """It goes past the methods of a wrapper, which would track the change."""
+    plain = type(content)
+    collection = getattr(collection, "_storage", collection)
+    plain.clear(collection)
+    (list.extend if plain is list else plain.update)(collection, content)

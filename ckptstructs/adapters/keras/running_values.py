@@ -5,14 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from ckptstructs.adapters.backend import Action
 from ckptstructs.adapters.keras import layers
-from ckptstructs.adapters.kinds import Kind
-from ckptstructs.adapters.python import arrays
-from ckptstructs.adapters.transfer import Transfer
-from ckptstructs.adapters.walk import Walk
+from ckptstructs.adapters.keras.optimizer_nodes import OPTIMIZERS
+from ckptstructs.adapters.keras.optimizers import unwrapped
+from ckptstructs.adapters.keras.variables import VARIABLES, transfer_for
 from ckptstructs.graph.dtypes import Array
 from ckptstructs.graph.nodes import OptimizerNode, VariableNode
+from ckptstructs.live.leaves import (
+    Action,
+    as_numpy,
+)
+from ckptstructs.live.walk import Walk
 
 _MOST_BYTES_OF_A_SETTING = 64
 
@@ -20,8 +23,7 @@ _MOST_BYTES_OF_A_SETTING = 64
 def iterations(model: Any) -> int:
     """How many batches the model's optimizer has been given, or 0 if it has none."""
     layers.sync_state(model)
-    optimizer = getattr(model, "optimizer", None)
-    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    optimizer = unwrapped(getattr(model, "optimizer", None))
     # With gradient accumulation, the public one counts updates.
     count = getattr(optimizer, "_iterations", None)
     count = getattr(optimizer, "iterations", None) if count is None else count
@@ -55,26 +57,24 @@ def set_metrics(model: Any, values: list[Array], build: Callable[[], object]) ->
 def on_host(logs: Any) -> Any:
     if isinstance(logs, Mapping):
         return {name: on_host(value) for name, value in logs.items()}
-    found = arrays.to_numpy(logs)
-    return np.array(found[1])[()] if found else logs
+    found = as_numpy(logs)
+    return logs if found is None else np.array(found)[()]
 
 
 def keep_settings(model: Any) -> Action:
     """Returns what puts back its rates, seeds and counts: small, and trained by nothing."""
-    walk = Walk(model)
-    optimizers = [
-        n for n in walk.of_kind(Kind.OPTIMIZER) if isinstance(n, OptimizerNode)
-    ]
+    walk = Walk(model).finish()
+    optimizers = [n for n in walk.of(OPTIMIZERS) if isinstance(n, OptimizerNode)]
     slots = {slot for optimizer in optimizers for slot in optimizer.variable_of}
     held = [
         walk.objects[node]
-        for node in walk.of_kind(Kind.VARIABLE)
+        for node in walk.of(VARIABLES)
         if isinstance(node, VariableNode)
         and (node.size <= _MOST_BYTES_OF_A_SETTING or node.is_per_batch)
         and node not in slots
         and (not walk.objects[node].trainable or node.parent in optimizers)
     ]
-    put_back = Transfer(next(iter(held), None), None).copy(held)
+    put_back = transfer_for(held).copy(held)
 
     def restore() -> None:
         layers.sync_state(model)

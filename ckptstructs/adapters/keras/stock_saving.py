@@ -4,15 +4,19 @@ import importlib
 from collections.abc import Iterator
 from typing import Any
 
-from ckptstructs.adapters import anatomy, variables
-from ckptstructs.adapters.keras import layers
-from ckptstructs.adapters.kinds import (
-    LAYERS,
-    Kind,
+from ckptstructs.adapters.keras import layers, variables
+from ckptstructs.adapters.keras.classes import (
     generation_of,
     is_config,
+    is_layer,
     is_module,
-    kind_of,
+    is_variable,
+)
+from ckptstructs.live.handlers import (
+    tracked_parts,
+)
+from ckptstructs.live.leaves import (
+    ArrayLeaf,
 )
 
 
@@ -64,21 +68,21 @@ class Coverage:
 def key_of(value: Any) -> Any:
     return (
         variables.identity(value)
-        if kind_of(value) in (Kind.VARIABLE, Kind.ARRAY)
-        else id(value)
+        if is_variable(value)
+        else id(value.array if type(value) is ArrayLeaf else value)
     )
 
 
 def _own_variables(layer: Any) -> list[Any]:
-    if kind_of(layer) not in LAYERS:
+    if not is_layer(layer):
         return []
     if generation_of(layer) == 2:
         layer._update_trackables()  # As reading `weights` does.
-    return [v for v in layers.own_variables(layer) if kind_of(v) is Kind.VARIABLE]
+    return [v for v in layers.own_variables(layer) if is_variable(v)]
 
 
 def _layers_in(value: Any, depth: int) -> Iterator[Any]:
-    if kind_of(value) in LAYERS and generation_of(value) == 3:
+    if is_layer(value) and generation_of(value) == 3:
         yield value
     elif is_config(value) and hasattr(value, "_obj_type"):  # Keras looks into these.
         for member in vars(value).values():
@@ -93,7 +97,7 @@ def _tracked_by_tensorflow(host: Any) -> list[Any]:
 
     found, seen = [host], {id(host)}
     for value in found:
-        for _, part in [*anatomy.parts(value), *enumerate(_own_variables(value))]:
+        for _, part in [*tracked_parts(value), *enumerate(_own_variables(value))]:
             if id(part) not in seen and isinstance(part, trackables.Trackable):
                 seen.add(id(part))
                 found.append(part)
@@ -101,4 +105,4 @@ def _tracked_by_tensorflow(host: Any) -> list[Any]:
 
 
 def is_host(value: Any) -> bool:
-    return kind_of(value) in LAYERS or is_module(value)
+    return is_layer(value) or is_module(value)

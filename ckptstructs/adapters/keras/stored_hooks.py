@@ -3,9 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ckptstructs.adapters.backend import Action, Arrays, State
 from ckptstructs.adapters.keras import hooks
-from ckptstructs.adapters.transfer import Transfer
+from ckptstructs.adapters.keras.variables import transfer_for
+from ckptstructs.live.handlers import (
+    DoesNotFitError,
+)
+from ckptstructs.live.leaves import (
+    Action,
+    Arrays,
+)
+from ckptstructs.live.states import State, Stored
 
 _VARIABLES, _ASSETS = "/vars/", "/assets/"
 
@@ -21,13 +28,13 @@ class StoredByHooks(State):
     def read(self, session: Any) -> Arrays:
         return {}
 
-    def objection(self, arrays: Arrays, session: Any) -> str | None:
+    def objection(self, arrays: Stored, session: Any) -> str | None:
         names = _under(_ASSETS, arrays)
         if names and session is not None:
             return "has assets in the file, which cannot be loaded in graph mode"
         return hooks.objection_to_assets(self.owner, names) if names else None
 
-    def caution(self, arrays: Arrays, session: Any) -> str | None:
+    def caution(self, arrays: Stored, session: Any) -> str | None:
         if self._has_assets and not _under(_ASSETS, arrays):
             return "has assets that are not in the file, and they keep their values"
         return None
@@ -35,7 +42,7 @@ class StoredByHooks(State):
     def keep(self, session: Any) -> Action:
         variables = list(self.owner.variables)
         undoing = [part.keep(session) for part in self._parts]
-        undoing.append(Transfer(next(iter(variables), None), session).keep(variables))
+        undoing.append(transfer_for(variables, session).keep(variables))
         return lambda: [undo() for undo in undoing]
 
     def write(self, arrays: Arrays, session: Any) -> None:
@@ -43,7 +50,13 @@ class StoredByHooks(State):
         self.owner.load_own_variables(store)
         if names := _under(_ASSETS, arrays):
             files = ((name, arrays[_ASSETS + name].tobytes()) for name in names)
+            sizes = [part.fixed_size() for part in self._parts]
             hooks.load_assets(self.owner, files)
+            for part, size in zip(self._parts, sizes, strict=True):
+                if size and (loaded := part.fixed_size()) != size:
+                    raise DoesNotFitError(
+                        f"has {loaded} tokens in the file, {size} here"
+                    )
 
 
 def _under(prefix: str, arrays: Arrays) -> list[str]:

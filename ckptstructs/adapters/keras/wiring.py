@@ -4,7 +4,9 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
-from ckptstructs.adapters.kinds import generation_of
+from ckptstructs.adapters.keras.classes import (
+    generation_of,
+)
 
 Names = frozenset[str]
 

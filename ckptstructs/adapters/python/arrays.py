@@ -1,85 +1,118 @@
-"""Arrays in a root's structures, and their conversion to and from NumPy's."""
+"""NumPy's arrays and scalars."""
 
-import sys
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from ckptstructs.adapters import held, uses_tensorflow
-from ckptstructs.adapters.backend import Action, Backend, Incoming
-from ckptstructs.adapters.kinds import Kind, kind_of
 from ckptstructs.graph.dtypes import Array, Spec
+from ckptstructs.graph.nodes import Node
+from ckptstructs.live.descriptions import Decoder, Encoder
+from ckptstructs.live.handlers import NUMPY_ARRAYS, At
+from ckptstructs.live.leaves import (
+    Action,
+    ArrayHandler,
+    ArrayLeaf,
+    Backend,
+    Incoming,
+    is_only_holder,
+)
+from ckptstructs.live.structures import Value
+from ckptstructs.live.walk import Walk
+
+_VIEW_OF_NOTHING_ELSE = np.zeros(1)[:]
 
 
 class _NumPy(Backend):
-    """A load puts new arrays in place of the old, which others may share."""
-
     def read(self, variables: Sequence[Any]) -> list[Array]:
-        return [variable._value for variable in variables]
+        return [leaf.array for leaf in variables]
 
     def receive(self, variables: Sequence[Any], specs: Sequence[Spec]) -> Incoming:
-        arrays = [spec.empty() for spec in specs]
-        return Incoming(arrays, partial(replace, variables, arrays))
+        arrays = [
+            leaf.array if _is_read_into(leaf) else spec.empty()
+            for leaf, spec in zip(variables, specs, strict=True)
+        ]
+
+        def assign() -> None:
+            for leaf, array in zip(variables, arrays, strict=True):
+                if array is leaf.array:
+                    continue
+                if leaf.is_filled:
+                    leaf.array[...] = array
+                elif array.tobytes() != leaf.array.tobytes():
+                    leaf._value = array
+
+        return Incoming(arrays, assign)
+
+    def fills_in_place(self, variables: Sequence[Any]) -> bool:
+        return any(map(_is_read_into, variables))
 
     def keep(self, variables: Sequence[Any]) -> Action:
-        return partial(replace, variables, self.read(variables))
+        undoing = [ARRAYS.keep(leaf.array) for leaf in variables if leaf.is_filled]
+        return lambda: [undo() for undo in undoing]
 
 
-_NUMPY = _NumPy()
+def _is_read_into(leaf: ArrayLeaf) -> bool:
+    return bool(leaf.is_filled and leaf.array.flags.c_contiguous)
 
 
-def backend_for(variable: Any) -> Backend | None:
-    return _NUMPY if type(variable) is held.HeldArray else None
+class _Arrays(ArrayHandler):
+    tags = ("numpy", "array")
+    level = NUMPY_ARRAYS
+    _backend = _NumPy()
+
+    def claims(self, value: Any) -> bool:
+        return type(value) is np.ndarray
+
+    def to_numpy(self, array: Any) -> tuple[str, Array]:
+        return "numpy", array
+
+    def from_numpy(self, sort: str, values: Array, like: Any) -> Any:
+        return values
+
+    def backend(self, leaf: ArrayLeaf) -> Backend:
+        return self._backend
+
+    def memory(self, array: Any) -> Hashable:
+        return id(array if array.base is None else array.base)
+
+    def can_fill(self, array: Any) -> bool:
+        if not array.flags.writeable or array.base is None:
+            return bool(array.flags.writeable)
+        is_all_of_it = (
+            type(array.base) is np.ndarray
+            and array.base.flags.owndata
+            and array.base.nbytes == array.nbytes
+        )
+        return is_all_of_it and is_only_holder(array, _VIEW_OF_NOTHING_ELSE, "base")
+
+    def keep(self, array: Any) -> Action:
+        return partial(np.copyto, array, array.copy())
+
+    def fill(self, array: Any, values: Any) -> None:
+        np.copyto(array, values)
 
 
-def replace(variables: Sequence[Any], values: Sequence[Any]) -> None:
-    for variable, value in zip(variables, values, strict=True):
-        variable._value = value
+class _Scalars(Value):
+    tags = ("scalar",)
+
+    def claims(self, value: Any) -> bool:
+        return isinstance(value, np.generic)
+
+    def node(self, walk: Walk, value: Any, slot: Any) -> Node:
+        node = super().node(walk, value, slot)
+        if ARRAYS.is_dense(value):
+            node.form = {"type": "scalar"}
+        return node
+
+    def describe(self, value: Any, encoder: Encoder, at: At) -> Any:
+        return {"type": "scalar", "of": encoder.encode(np.asarray(value), at)}
+
+    def restore(self, description: Any, like: Any, decoder: Decoder) -> Any:
+        array = description.get("of") or {**description, "type": "array", "of": "numpy"}
+        return decoder.decode(array, None)[()]
 
 
-def is_array(value: Any) -> bool:
-    """Whether `to_numpy` takes it, and it is no variable."""
-    if framework := held.framework_of(value):
-        return framework != "torch" or held.is_plain_array(value)
-    return uses_tensorflow() and isinstance(value, sys.modules["tensorflow"].Tensor)
-
-
-def to_numpy(value: Any) -> tuple[str, Array] | None:
-    """Which framework a dense array is of, and its values. None for anything else."""
-    framework = held.framework_of(value)
-    if framework == "numpy":
-        return framework, value
-    if framework == "torch" and held.is_plain_array(value):
-        from ckptstructs.adapters.torch import tensors
-
-        return framework, tensors.to_numpy(value)
-    if framework == "jax":
-        from ckptstructs.adapters.jax import arrays as jax
-
-        return jax.to_numpy(value)
-    if uses_tensorflow() and isinstance(value, sys.modules["tensorflow"].Tensor):
-        from ckptstructs.adapters.tensorflow.arrays import as_array
-
-        return "tensorflow", as_array(value)
-    if kind_of(value) is Kind.VARIABLE:
-        return "numpy", np.asarray(value.numpy())
-    return None
-
-
-def from_numpy(framework: str, array: Array, like: Any) -> Any:
-    """Undoes `to_numpy`. If `like` is such an array too, on the same devices as that."""
-    if framework == "numpy":
-        return array
-    if framework == "torch":
-        from ckptstructs.adapters.torch import tensors
-
-        return tensors.from_numpy(array, like)
-    if framework == "tensorflow":
-        from ckptstructs.adapters.tensorflow.arrays import as_constant
-
-        return as_constant(array)
-    from ckptstructs.adapters.jax import arrays as jax
-
-    return jax.from_numpy(framework, array, like)
+ARRAYS = _Arrays()
+HANDLERS = (ARRAYS, _Scalars())

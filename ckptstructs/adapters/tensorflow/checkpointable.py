@@ -6,9 +6,11 @@ from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectG
 from tensorflow.python.checkpoint import checkpoint
 from tensorflow.python.trackable import data_structures
 
-from ckptstructs.adapters import anatomy
-from ckptstructs.adapters.kinds import generation_of
+from ckptstructs.adapters.keras.classes import (
+    generation_of,
+)
 from ckptstructs.adapters.tensorflow import views
+from ckptstructs.adapters.tensorflow.handlers import EXEMPT
 from ckptstructs.adapters.tensorflow.trackables import AutoTrackable
 
 CheckpointableObjectGraph: Any = TrackableObjectGraph
@@ -32,7 +34,7 @@ class Checkpointable(AutoTrackable):  # type: ignore[misc]
             if self.__dict__[name] is value:
                 return
             self._delete_tracking(name)
-        exempt = self.__dict__.setdefault(anatomy.EXEMPT, set())
+        exempt = self.__dict__.setdefault(EXEMPT, set())
         exempt.discard(name)
         super().__setattr__(name, value)
         if isinstance(value, data_structures.NoDependency):

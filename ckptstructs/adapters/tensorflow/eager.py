@@ -8,10 +8,14 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
-from ckptstructs.adapters.backend import Action, Backend, Incoming
+from ckptstructs.adapters.keras.variables import has_own_assign, replicas
 from ckptstructs.adapters.tensorflow import arrays, ops
-from ckptstructs.adapters.variables import has_own_assign, replicas
 from ckptstructs.graph.dtypes import Array, Spec
+from ckptstructs.live.leaves import (
+    Action,
+    Backend,
+    Incoming,
+)
 
 
 class _Plain(Backend):

@@ -1,17 +1,22 @@
 """Graph mode: variables whose values are in a session. Nothing here grows the graph."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import tensorflow as tf
 
-from ckptstructs.adapters.backend import Action, Backend, Incoming
 from ckptstructs.adapters.keras import active
+from ckptstructs.adapters.keras.variables import dtype_of, storage
 from ckptstructs.adapters.tensorflow.arrays import as_array, as_fed
-from ckptstructs.adapters.variables import dtype_of, storage
 from ckptstructs.errors import CheckpointError
 from ckptstructs.graph.dtypes import Array, Spec
+from ckptstructs.live.leaves import (
+    Action,
+    Backend,
+    Incoming,
+)
 
 is_eager = tf.executing_eagerly
 
@@ -51,9 +56,9 @@ def evaluate(tensors: Any, session: Any) -> Any:
     return tf.nest.map_structure(as_array, values)
 
 
+@dataclasses.dataclass(frozen=True)
 class InSession(Backend):
-    def __init__(self, session: Any) -> None:
-        self._session = session
+    _session: Any
 
     def read(self, variables: Sequence[Any]) -> list[Array]:
         return list(evaluate(list(variables), self._session))

@@ -5,17 +5,20 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from ckptstructs.adapters.backend import Arrays, State
-from ckptstructs.adapters.python.states import Nested
 from ckptstructs.adapters.tensorflow import trackables
 from ckptstructs.adapters.tensorflow.sessions import evaluate
+from ckptstructs.graph.roles import Role
+from ckptstructs.live.leaves import (
+    Arrays,
+)
+from ckptstructs.live.states import ObjectState, State, Stored
 
 
 def of_trackable(trackable: Any) -> State | None:
     if trackables.is_mutable_table(trackable):
         return Table(trackable)
     if isinstance(trackable, tf.train.experimental.PythonState):
-        return Nested(trackable.serialize, trackable.deserialize)
+        return ObjectState(trackable.serialize, trackable.deserialize)
     iterator = getattr(trackable, "_iterator", trackable)  # As in `as_numpy_iterator`.
     if isinstance(iterator, tf.data.Iterator) and hasattr(
         iterator, "_iterator_resource"
@@ -33,7 +36,7 @@ class Iterator(State):
         )
         return {"": evaluate(tf.io.serialize_tensor(state), session)}
 
-    def objection(self, arrays: Arrays, session: Any) -> str | None:
+    def objection(self, arrays: Stored, session: Any) -> str | None:
         if arrays.keys() == {""} and arrays[""].dtype == object and not arrays[""].ndim:
             return None
         return "is other state in the file than we save of an iterator"
@@ -66,8 +69,16 @@ class Table(State):
 class Vocabulary(State):
     """A lookup layer's tokens, which sit in a table that TensorFlow never saves."""
 
-    def is_config_in_old_files(self) -> bool:
-        return bool(self.owner._has_input_vocabulary or self.owner._frozen_vocab_size)
+    def __init__(self, owner: Any) -> None:
+        super().__init__(owner)
+        if owner._has_input_vocabulary or owner._frozen_vocab_size:
+            self.role = Role.GIVEN
+
+    def fixed_size(self) -> int:
+        """Other layers, such as an embedding, were made for a vocabulary of its size."""
+        if not (tf.executing_eagerly() and self.owner.lookup_table.size()):
+            return 0
+        return int(self.owner.vocabulary_size())
 
     def read(self, session: Any) -> Arrays:
         layer = self.owner
@@ -82,7 +93,7 @@ class Vocabulary(State):
         weights = [] if weights is None else evaluate(weights, session)
         return {"": tokens, "-idf_weights": np.asarray(weights, "float32")}
 
-    def objection(self, arrays: Arrays, session: Any) -> str | None:
+    def objection(self, arrays: Stored, session: Any) -> str | None:
         if reason := super().objection(arrays, session):
             return reason
         layer = self.owner
@@ -91,12 +102,14 @@ class Vocabulary(State):
             return "differs from the file's, and cannot be replaced in graph mode"
         if layer.max_tokens and size > layer.max_tokens:
             return f"has {size} tokens in the file, but max_tokens={layer.max_tokens}"
+        if self.fixed_size() not in (0, size):
+            return f"has {size} tokens in the file, {self.fixed_size()} here"
         sets_width = layer.output_mode != "int" and not layer.pad_to_max_tokens
         if sets_width and layer._frozen_vocab_size not in (None, size):
             return f"has {size} tokens in the file, {layer._frozen_vocab_size} here"
         return None
 
-    def caution(self, arrays: Arrays, session: Any) -> str | None:
+    def caution(self, arrays: Stored, session: Any) -> str | None:
         if self.owner.input_vocabulary is None or self._holds(arrays, session):
             return None
         return "replaces the vocabulary that its constructor was given"

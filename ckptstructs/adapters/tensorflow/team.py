@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.eager import context
 
-from ckptstructs.adapters.variables import storage
+from ckptstructs.adapters.keras.variables import storage
 from ckptstructs.distributed.teams import Team
 
 

@@ -3,8 +3,10 @@
 import weakref
 from typing import Any
 
-from ckptstructs.adapters import anatomy
 from ckptstructs.adapters.tensorflow.trackables import Trackable
+from ckptstructs.live.handlers import (
+    tracked_parts,
+)
 
 
 class TrackableView(Trackable):  # type: ignore[misc]
@@ -16,7 +18,7 @@ class TrackableView(Trackable):  # type: ignore[misc]
 
     def _trackable_children(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         # TensorFlow tells nodes apart by identity, so their views must stay alive.
-        parts = anatomy.parts(self.original)
+        parts = tracked_parts(self.original)
         self._children = {name: trackable_for(part) for name, part in parts}
         return dict(self._children)
 

@@ -10,18 +10,20 @@ from typing import Any
 
 import numpy as np
 
-from ckptstructs.adapters import held
-from ckptstructs.adapters.backend import Arrays
-from ckptstructs.adapters.python import snapshot
-from ckptstructs.adapters.python.states import Nested
-from ckptstructs.errors import CheckpointError
+from ckptstructs.live.handlers import (
+    DoesNotFitError,
+)
+from ckptstructs.live.leaves import (
+    Arrays,
+)
+from ckptstructs.live.states import ObjectState, Stored
 
 _PATHS = "-parameters"
 # For each group, the path of each parameter, or None for one that is not in the root.
 _Paths = list[list[str | None]]
 
 
-class OptimizerState(Nested):
+class OptimizerState(ObjectState):
     def __init__(self, optimizer: Any, get: Any, put: Callable[[Any], object]) -> None:
         super().__init__(get, put)
         self._optimizer = optimizer
@@ -39,29 +41,29 @@ class OptimizerState(Nested):
         text = json.dumps(self._paths).encode()
         return {**super().read(session), _PATHS: np.array(text, object)}
 
-    def write(self, arrays: Arrays, session: Any) -> None:
-        self._put(self._in_our_order(snapshot.decode(arrays, self._present()), arrays))
-
-    def _fit(self, outline: Any, arrays: Arrays) -> None:
-        if not _is_usual(outline):
-            return
-        ours, theirs = self._optimizer.param_groups, outline["param_groups"]
+    def _fitted(self, state: Any, arrays: Stored) -> Any:
+        if not _is_usual(state):
+            return state
+        ours, theirs = self._optimizer.param_groups, state["param_groups"]
         here, there = ([len(g["params"]) for g in groups] for groups in (ours, theirs))
         if here != there:
-            raise CheckpointError(f"it trains {there} tensors in the file, {here} here")
-        self._in_our_order(outline, arrays)
+            raise DoesNotFitError(f"trains {there} tensors in the file, {here} here")
+        self._in_our_order(state, arrays)
         for mine, other in zip(ours, theirs, strict=True):
             # Schedulers and later versions of torch add settings, but on one side only.
             added = other.keys() - mine.keys() - {"initial_lr"}
             if added and mine.keys() - other.keys():
-                raise CheckpointError("the file has the settings of another algorithm")
+                raise DoesNotFitError(
+                    "has the settings of another algorithm in the file"
+                )
             for parameter, number in zip(mine["params"], other["params"], strict=True):
-                for slot in outline["state"].get(number, {}).values():
+                for slot in state["state"].get(number, {}).values():
                     if _is_slot_of_another(slot, parameter):
-                        raise CheckpointError(
-                            f"the file has a slot of {slot.shape} for a tensor of "
+                        raise DoesNotFitError(
+                            f"has a slot of {tuple(slot.shape)} in the file for a tensor of "
                             f"{tuple(parameter.shape)}"
                         )
+        return state
 
     def _in_our_order(self, state: Any, arrays: Arrays) -> Any:
         if _is_usual(state) and _PATHS in arrays:
@@ -85,7 +87,9 @@ def _order(ours: list[str | None], theirs: list[str | None], group: int) -> list
     known = [positions.pop(path, None) if path else None for path in ours]
     for path, position in zip(ours, known, strict=True):
         if path and position is None and None not in theirs:
-            raise CheckpointError(f"its group {group} did not train {path} in the file")
+            raise DoesNotFitError(
+                f"has a group {group} that did not train {path} in the file"
+            )
     others = iter(sorted(set(range(len(theirs))).difference(known)))
     return [next(others) if position is None else position for position in known]
 
@@ -96,7 +100,7 @@ def _is_slot_of_another(slot: Any, parameter: Any) -> bool:
     A factored slot has a size of one on some axes.
     """
     return (
-        held.framework_of(slot) is not None
+        hasattr(slot, "ndim")
         and slot.ndim == parameter.ndim
         and any(
             n not in (1, size)

@@ -1,29 +1,46 @@
 """The variables of torch. Optimizers hold the very tensors, so a load fills those."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from ckptstructs.adapters.backend import Action, Backend, Incoming
-from ckptstructs.adapters.held import HeldArray, dtype_name, is_distributed_tensor
-from ckptstructs.adapters.python.arrays import replace
-from ckptstructs.adapters.spread import Share, Spread
-from ckptstructs.adapters.variables import dtype_of, has_own_assign
+from ckptstructs.adapters.keras.variables import dtype_of, has_own_assign
+from ckptstructs.adapters.torch.handlers import is_distributed_tensor
 from ckptstructs.errors import CheckpointError
 from ckptstructs.graph import dtypes, regions
 from ckptstructs.graph.dtypes import Array, DType, Shape, Spec
 from ckptstructs.graph.regions import Region
+from ckptstructs.live.leaves import (
+    Action,
+    ArrayLeaf,
+    Backend,
+    Incoming,
+    dtype_name,
+    is_only_holder,
+)
+from ckptstructs.live.sharded import ShardedBackend, Share
 
 # NumPy and torch do not share the other floats, so those cross as integers.
 _SHARED_FLOATS = (torch.float16, torch.float32, torch.float64)
 _INTEGERS = {1: torch.int8, 2: torch.int16}
 
 
+def _watch(variables: Sequence[Any]) -> Callable[[], list[int]]:
+    """torch counts the writes to each tensor, but for one made in inference mode."""
+    tensors = [variable._value for variable in variables]
+    counted = [
+        (n, t, t._version) for n, t in enumerate(tensors) if not t.is_inference()
+    ]
+    return lambda: [n for n, tensor, version in counted if tensor._version != version]
+
+
 class _Torch(Backend):
+    watch = staticmethod(_watch)
+
     def read(self, variables: Sequence[Any]) -> list[Array]:
-        return [_as_array(v._value.detach().cpu(), dtype_of(v)) for v in variables]
+        return [_as_array(_on_host(v._value), dtype_of(v)) for v in variables]
 
     def receive(self, variables: Sequence[Any], specs: Sequence[Spec]) -> Incoming:
         in_place: dict[int, Any] = {}  # By address: tied variables would race.
@@ -70,14 +87,15 @@ class _Torch(Backend):
 
 
 class _Replaced(_Torch):
-    """A tensor in a root's structure may share memory with a model, so it is not filled."""
+    """Gives a place a new tensor, unless its own has come to hold the values by now."""
 
     def receive(self, variables: Sequence[Any], specs: Sequence[Spec]) -> Incoming:
         arrays = [spec.empty() for spec in specs]
 
         def assign() -> None:
             for variable, array in zip(variables, arrays, strict=True):
-                variable._value = from_numpy(array, variable._value)
+                if array.tobytes() != to_numpy(variable._value).tobytes():
+                    variable._value = from_numpy(array, variable._value)
 
         return Incoming(arrays, assign)
 
@@ -85,27 +103,26 @@ class _Replaced(_Torch):
         return False
 
     def keep(self, variables: Sequence[Any]) -> Action:
-        tensors = [variable._value for variable in variables]
-        devices = [tensor.device for tensor in tensors]
-        tensors = [tensor.cpu() for tensor in tensors]
-        return lambda: replace(variables, list(map(torch.Tensor.to, tensors, devices)))
+        return list  # Its structure is given the old tensor back.
 
 
-class _Distributed(Spread):
+class _Distributed(ShardedBackend):
     """A `DTensor`. Its local part is filled in place."""
+
+    watch = staticmethod(_watch)
 
     def share(self, variable: Any) -> Share:
         tensor = variable._value
         return _share(tensor.device_mesh, tuple(tensor.placements), tuple(tensor.shape))
 
     def read_regions(self, variable: Any, wanted: Sequence[Region]) -> list[Array]:
-        return _TORCH.read([HeldArray(variable._value._local_tensor) for _ in wanted])
+        return _TORCH.read([ArrayLeaf(variable._value._local_tensor) for _ in wanted])
 
     def receive_share(self, variable: Any) -> Incoming:
         shapes = map(regions.shape_of, self.share(variable))
         specs = [Spec(dtype_of(variable), shape) for shape in shapes]
         return _TORCH.receive(
-            [HeldArray(variable._value._local_tensor) for _ in specs], specs
+            [ArrayLeaf(variable._value._local_tensor) for _ in specs], specs
         )
 
 
@@ -139,8 +156,8 @@ _TORCH, _REPLACED, _DISTRIBUTED = _Torch(), _Replaced(), _Distributed()
 def backend_for(variable: Any) -> Backend | None:
     if is_distributed_tensor(variable._value):
         return _DISTRIBUTED
-    if type(variable) is HeldArray:
-        return _REPLACED if variable.place else _TORCH
+    if type(variable) is ArrayLeaf:
+        return _TORCH if variable.is_filled else _REPLACED
     value = variable._value
     is_usual = (
         type(value) in (torch.nn.Parameter, torch.Tensor)
@@ -150,21 +167,48 @@ def backend_for(variable: Any) -> Backend | None:
     return _TORCH if is_usual else None
 
 
-def to_numpy(tensor: Any) -> Array:
-    if is_distributed_tensor(tensor):
-        raise CheckpointError("a DTensor cannot be saved as part of an object's state")
-    return _as_array(
-        tensor.detach().cpu().resolve_conj(), dtypes.named(dtype_name(tensor))
+def _on_host(tensor: Any) -> Any:
+    tensor = tensor.detach().cpu()
+    return (
+        tensor.resolve_conj().resolve_neg()
+        if tensor.is_conj() or tensor.is_neg()
+        else tensor
     )
 
 
-def from_numpy(array: Array, like: Any) -> Any:
+def to_numpy(tensor: Any) -> Array:
+    return _as_array(_on_host(tensor), dtypes.named(dtype_name(tensor)))
+
+
+_VIEW_OF_NOTHING_ELSE = torch.zeros(1, device="cpu")[:]
+
+
+def can_fill(tensor: Any) -> bool:
+    """Whether it may be written to, and is all of some memory that no other data is in."""
+    if tensor.grad_fn or tensor.is_inference() or tensor.is_conj() or tensor.is_neg():
+        return False
+    if tensor.device.type not in ("lazy", "xla") and (
+        tensor.untyped_storage().nbytes() != tensor.nbytes
+        or (0 in tensor.stride() and tensor.numel() > 1)
+    ):
+        return False
+    probe = _VIEW_OF_NOTHING_ELSE
+    return tensor._base is None or (
+        tensor._base._use_count() <= probe._base._use_count()
+        and is_only_holder(tensor, probe, "_base")
+    )
+
+
+def from_numpy(array: Array, like: Any, sort: str = "torch") -> Any:
     """Makes a torch tensor. On the device of `like`, if that is a tensor."""
     dtype = getattr(torch, array.dtype.name)
     if dtype.is_floating_point and dtype not in _SHARED_FLOATS:
         array = array.view(f"i{array.itemsize}")
-    tensor = torch.from_numpy(array).view(dtype)
-    return tensor.to(like.device) if isinstance(like, torch.Tensor) else tensor
+    tensor = torch.from_numpy(array).view(dtype).detach()
+    tensor = tensor.to(like.device) if isinstance(like, torch.Tensor) else tensor
+    if sort.endswith("parameter"):
+        return torch.nn.Parameter(tensor, requires_grad="frozen" not in sort)
+    return tensor.requires_grad_(sort.endswith("trained"))
 
 
 def _as_array(tensor: Any, dtype: DType) -> Array:

@@ -18,7 +18,8 @@ def contested(
     objects: Mapping[Node, Any], read: Callable[[Node], Array]
 ) -> Iterator[tuple[Node, Node]]:
     """Yields the tied nodes that could not both hold the values that `read` gives."""
-    torch = sys.modules["torch"]
+    if not (torch := sys.modules.get("torch")):
+        return
     first_at: dict[int, Node] = {}
     for node, variable in objects.items():
         tensor: Any = getattr(variable, "_value", None)
@@ -28,8 +29,8 @@ def contested(
         if first is node or not address:
             continue
         both = objects[first], variable
-        # An array that has a place is replaced there, and not filled.
-        if not any(getattr(one, "place", None) for one in both) and _overwrites(
+        # An array that has a slot gets a new one there if it must.
+        if not any(getattr(one, "slot", None) for one in both) and _overwrites(
             [one._value for one in both], [read(first), read(node)]
         ):
             yield first, node

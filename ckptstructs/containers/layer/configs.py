@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from ckptstructs.adapters import variables
-from ckptstructs.adapters.keras import active
-from ckptstructs.adapters.kinds import Kind, generation_of, kind_of
+from ckptstructs.adapters.keras import active, variables
+from ckptstructs.adapters.keras.classes import (
+    generation_of,
+    is_variable,
+)
 from ckptstructs.formats.bundle import serialized
 from ckptstructs.graph import dtypes
 
@@ -18,7 +20,7 @@ register = keras.saving.register_keras_serializable("ckptstructs")
 
 def serialize(key: str, entry: Any, container: Any) -> dict[str, Any]:
     described = entry
-    if kind_of(entry) is Kind.VARIABLE:
+    if is_variable(entry):
         described = Variable(entry, container)
     elif not hasattr(entry, "get_config"):
         raise NotImplementedError(

@@ -3,14 +3,21 @@
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
-from ckptstructs.adapters import anatomy
-from ckptstructs.adapters.kinds import LAYERS, Entries, HasEntries, Kind, kind_of
+from ckptstructs.adapters.keras.classes import (
+    Entries,
+    HasEntries,
+    is_layer,
+    is_variable,
+)
 from ckptstructs.containers.layer import configs, own_variables
 from ckptstructs.containers.layer.autograph import untraced
 from ckptstructs.containers.layer.uncalled import UncalledLayer
 from ckptstructs.containers.layer.wrapper import keras_saves, wrapper_for
 from ckptstructs.formats.bundle.keys import edge_name
 from ckptstructs.formats.entry_names import entry_name
+from ckptstructs.live.handlers import (
+    may_hold_state,
+)
 
 _Self = TypeVar("_Self", bound="ContainerLayer")
 
@@ -30,7 +37,7 @@ class ContainerLayer(UncalledLayer, HasEntries):
     def _adopt(self, key: str, entry: Any) -> None:
         name = entry_name(key)
         member = entry
-        if kind_of(entry) is not Kind.VARIABLE and not keras_saves(entry):
+        if not is_variable(entry) and not keras_saves(entry):
             member = wrapper_for(entry, f"{self.name}_{name}")
         self._entries.by_key[key] = entry
         self._entries.in_order.append(entry)
@@ -56,7 +63,7 @@ class ContainerLayer(UncalledLayer, HasEntries):
     def _own_state(self) -> own_variables.State:
         first_keys: dict[int, str] = {}
         for key, entry in sorted(self._entries.by_key.items()):
-            if kind_of(entry) is Kind.VARIABLE:
+            if is_variable(entry):
                 first_keys.setdefault(id(entry), key)
         return {(key,): self._entries.by_key[key] for key in first_keys.values()}
 
@@ -64,14 +71,14 @@ class ContainerLayer(UncalledLayer, HasEntries):
     def layers(self) -> list[Any]:
         """The entries that are layers or containers, each once, in order."""
         entries = self._entries.in_order
-        return list({id(e): e for e in entries if kind_of(e) in LAYERS}.values())
+        return list({id(e): e for e in entries if is_layer(e)}.values())
 
     def __setattr__(self, name: str, value: Any) -> None:
         if "_entries" in self.__dict__ and not self._is_framework_attribute(name):
             # Keras 2's SavedModel loader sets each entry under its own key.
             if name in self._entries.by_key and self._entries.by_key[name] is value:
                 return
-            if anatomy.may_hold_state(value):
+            if may_hold_state(value):
                 raise TypeError(
                     f"Cannot set the attribute {name!r}: a {type(self).__name__} "
                     "saves its entries and nothing else. Add the value as an entry."
@@ -102,7 +109,7 @@ class ContainerLayer(UncalledLayer, HasEntries):
             "name": self.name,
             "trainable": self.trainable,
             "items": list(entries.items()),
-            "frozen": [e for e in frozen if kind_of(e) is Kind.VARIABLE],
+            "frozen": [e for e in frozen if is_variable(e)],
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -118,7 +125,7 @@ class ContainerLayer(UncalledLayer, HasEntries):
         """Restores a frozen container, whose layers come with their own flags."""
         self._trainable = False
         for key, entry in self._entries.by_key.items():
-            if kind_of(entry) not in LAYERS:
+            if not is_layer(entry):
                 self._freeze(self.__dict__[entry_name(key)])
 
     def get_config(self) -> dict[str, Any]:

@@ -6,9 +6,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from ckptstructs.adapters import variables
-from ckptstructs.adapters.keras import active
-from ckptstructs.adapters.kinds import LAYERS, Kind, kind_of
+from ckptstructs.adapters.keras import active, variables
+from ckptstructs.adapters.keras.classes import (
+    is_layer,
+    is_metric,
+    is_variable,
+)
 from ckptstructs.adapters.tensorflow import trackables
 
 keras = active.module()
@@ -34,19 +37,18 @@ class BaseLayer(keras.layers.Layer):  # type: ignore[misc, name-defined]
         self._enlisted: set[int] = set()
 
     def _enlist(self, name: str, member: Any) -> None:
-        kind = kind_of(member)
         if id(member) in self._enlisted:
             return
-        if kind is Kind.VARIABLE and member.trainable:
+        if is_variable(member) and member.trainable:
             self._trainable_weights.append(member)
-        elif kind is Kind.VARIABLE:
+        elif is_variable(member):
             self._non_trainable_weights.append(member)
-        elif kind is Kind.METRIC:
+        elif is_metric(member):
             self._metrics.append(member)
-        elif kind in LAYERS:
+        elif is_layer(member):
             self._self_tracked_trackables.append(member)
         self._enlisted.add(id(member))
-        if kind is Kind.VARIABLE:
+        if is_variable(member):
             # In graph mode, Keras's session initializes the variables it knows of.
             keras.__internal__.backend.track_variable(member)
         if not self.trainable:
@@ -60,7 +62,7 @@ class BaseLayer(keras.layers.Layer):  # type: ignore[misc, name-defined]
             listed[:] = [other for other in listed if other is not member]
 
     def _freeze(self, member: Any) -> None:
-        if kind_of(member) in LAYERS:
+        if is_layer(member):
             member.trainable = False
 
     @property

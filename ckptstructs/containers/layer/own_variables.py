@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from ckptstructs import errors
-from ckptstructs.adapters.kinds import Kind, kind_of
+from ckptstructs.adapters.keras.classes import (
+    is_variable,
+)
 from ckptstructs.formats.bundle import serialized
 from ckptstructs.formats.entry_names import entry_name
 from ckptstructs.graph import dtypes
@@ -52,7 +54,7 @@ def load(state: State, contents: list[str], store: Any) -> None:
 
     for path, stored in state.items():
         try:
-            if kind_of(stored) is Kind.VARIABLE:
+            if is_variable(stored):
                 stored.assign(read(path, stored))
             else:
                 tensors = _table_tensors(path, stored).items()
@@ -77,7 +79,7 @@ def load(state: State, contents: list[str], store: Any) -> None:
 
 def _tensors(state: State) -> Iterator[tuple[tuple[str, ...], Any]]:
     for path, stored in state.items():
-        if kind_of(stored) is Kind.VARIABLE:
+        if is_variable(stored):
             yield path, stored
         else:
             for name, tensor in _table_tensors(path, stored).items():

@@ -3,27 +3,39 @@
 import weakref
 from typing import Any
 
-from ckptstructs.adapters import anatomy
 from ckptstructs.adapters.keras import active
-from ckptstructs.adapters.kinds import LAYERS, STRUCTURES, Kind, is_module, kind_of
+from ckptstructs.adapters.keras.classes import (
+    is_layer,
+    is_module,
+    is_optimizer,
+    is_variable,
+)
+from ckptstructs.adapters.tensorflow.handlers import TRACKABLES, has_own_tensors
+from ckptstructs.adapters.torch.handlers import MODULES
 from ckptstructs.containers.layer import own_variables
 from ckptstructs.containers.layer.uncalled import UncalledLayer
 from ckptstructs.formats.entry_names import entry_name
+from ckptstructs.live.handlers import (
+    handler_for,
+    search,
+)
+from ckptstructs.live.structures import Structure
 
 
 def is_member(value: Any) -> bool:
     """Whether `value` is state in itself, rather than something to look inside."""
-    kind = kind_of(value)
-    if kind is Kind.TRACKABLE:
-        return anatomy.has_own_tensors(value)
-    return kind not in STRUCTURES
+    handler = handler_for(value)
+    return (
+        has_own_tensors(value)
+        if handler is TRACKABLES
+        else not isinstance(handler, Structure)
+    )
 
 
 def keras_saves(member: Any) -> bool:
     """Whether Keras's savers take `member` in, once it is an attribute of a layer."""
-    kind = kind_of(member)
-    return kind in LAYERS or (
-        kind is Kind.OPTIMIZER and hasattr(member, "save_own_variables")
+    return is_layer(member) or (
+        is_optimizer(member) and hasattr(member, "save_own_variables")
     )
 
 
@@ -53,7 +65,7 @@ class WrapperLayer(UncalledLayer):
             return
         last_look.in_progress = True
         try:
-            found = dict(anatomy.search(last_look.entry, is_member))
+            found = dict(search(last_look.entry, is_member))
             for path, member in last_look.members.items():
                 if found.get(path) is not member:
                     self._delist(entry_name(*path), member)
@@ -80,11 +92,11 @@ class WrapperLayer(UncalledLayer):
         for path, member in self._last_look.members.items():
             if keras_saves(member):
                 continue
-            if kind_of(member) is Kind.OPTIMIZER:
+            if is_optimizer(member):
                 numbered = enumerate(member.variables())
                 state.update({(*path, str(n)): variable for n, variable in numbered})
             else:
-                inside = anatomy.search(member, _is_stored)
+                inside = search(member, _is_stored)
                 state.update({path + tail: stored for tail, stored in inside})
         return state
 
@@ -94,7 +106,7 @@ class WrapperLayer(UncalledLayer):
 
 
 def _is_stored(value: Any) -> bool:
-    return kind_of(value) in (Kind.VARIABLE, Kind.TRACKABLE) and is_member(value)
+    return is_variable(value) or (handler_for(value) is TRACKABLES and is_member(value))
 
 
 def _kept_fresh(name: str) -> property:
@@ -119,7 +131,7 @@ def wrapper_for(entry: Any, label: str) -> Any:
     """The one wrapper of `entry`, so that a shared entry is counted and saved once."""
     wrapper = _WRAPPERS.get(id(entry))
     if wrapper is None:
-        is_torchs = kind_of(entry) is Kind.TORCH_MODULE
+        is_torchs = handler_for(entry) is MODULES
         cls = active.module().layers.TorchModuleWrapper if is_torchs else WrapperLayer
         wrapper = _WRAPPERS[id(entry)] = cls(entry, label)
     return wrapper

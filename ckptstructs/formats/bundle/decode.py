@@ -1,9 +1,11 @@
 """From a checkpoint's object graph, whoever wrote it, to our graph of nodes."""
 
+import functools
 import json
 from collections.abc import Collection
 from typing import Any, TypeVar
 
+from ckptstructs.compat.notes import upgrade
 from ckptstructs.errors import CheckpointError
 from ckptstructs.formats.bundle import keys, object_graph, old_files, origin, protos
 from ckptstructs.formats.bundle.stack_edges import pop_stack
@@ -12,6 +14,8 @@ from ckptstructs.formats.weights_file import Described, FileGraph
 from ckptstructs.graph import dtypes, labels, paths
 from ckptstructs.graph.dtypes import Spec
 from ckptstructs.graph.nodes import (
+    DESCRIPTION,
+    Call,
     LayerNode,
     LeftOutNode,
     Node,
@@ -19,8 +23,7 @@ from ckptstructs.graph.nodes import (
     StackNode,
     StoredNode,
 )
-from ckptstructs.graph.traversal import settle_paths
-from ckptstructs.graph.wiring import Call
+from ckptstructs.graph.roles import Role
 
 _Node = TypeVar("_Node", bound=Node)
 _Notes = dict[str, Any]  # As JSON gives them.
@@ -36,6 +39,9 @@ def file_graph(file: Described, layer_classes: Collection[str]) -> FileGraph:
         root = nodes[0]
         if notes:
             _apply(notes, nodes, layer_classes)
+            if notes["version"] < keys.FORMAT_VERSION:
+                upgrade(notes, nodes, file.read_text)
+            _stack_layers(notes, nodes)
             graph = FileGraph(root, notes.get("keras"), notes["version"])
             if origin.NOTE in notes:
                 graph = origin.graph_of(notes[origin.NOTE], root, graph.generation)
@@ -43,7 +49,6 @@ def file_graph(file: Described, layer_classes: Collection[str]) -> FileGraph:
             graph = FileGraph(old_files.modernise(root, layer_classes))
     except (LookupError, ValueError, AttributeError, TypeError, OverflowError):
         raise file.damaged("its object graph is inconsistent") from None
-    settle_paths(graph.root)
     return graph
 
 
@@ -143,7 +148,19 @@ def _stored_node(
         if node:  # Another object's second attribute.
             found = node.keys | {name + suffix: k for suffix, k in found.items()}
         node = StoredNode(found, spec, attribute.full_name)
+    if node and DESCRIPTION in node.keys:
+        node.describe = functools.cache(
+            functools.partial(_description, file, node.keys[DESCRIPTION])
+        )
+        node.specs = tensors
     return node
+
+
+def _description(file: Described, key: str) -> Any:
+    try:
+        return json.loads(file.read_text(key))
+    except (ValueError, RecursionError):
+        raise file.damaged(f"{paths.of_key(key)} cannot be parsed") from None
 
 
 def _keys_under(key: str, listed: Collection[str]) -> dict[str, str]:
@@ -156,42 +173,52 @@ def _keys_under(key: str, listed: Collection[str]) -> dict[str, str]:
     return found or {k.removeprefix(key): k for k in listed if k.startswith(key)}
 
 
-def _apply(notes: _Notes, nodes: list[Node], layer_classes: Collection[str]) -> None:
-    def node_at(number: str | int, cls: type[_Node]) -> _Node:
-        if not isinstance(node := nodes[int(number)], cls):
-            raise TypeError(f"Node {number} is not a {cls.__name__}.")
-        return node
+def _node_at(nodes: list[Node], number: str | int, cls: type[_Node]) -> _Node:
+    if not isinstance(node := nodes[int(number)], cls):
+        raise TypeError(f"Node {number} is not a {cls.__name__}.")
+    return node
 
+
+def _apply(notes: _Notes, nodes: list[Node], layer_classes: Collection[str]) -> None:
     for number, name in notes["chosen_names"].items():
-        node_at(number, LayerNode).label = labels.Label(str(name), chosen=True)
+        _node_at(nodes, number, LayerNode).label = labels.Label(str(name), chosen=True)
     for number, name in notes["generated_names"].items():
-        node_at(number, LayerNode).label = labels.of_name(name, None)
+        _node_at(nodes, number, LayerNode).label = labels.of_name(name, None)
     if origin.NOTE in notes:
         origin.describe_layers(notes[origin.NOTE], nodes, layer_classes)
-    for number, edges in notes["optional"].items():
-        node_at(number, Node).optional = frozenset(edges)
     for number, facts in notes["optimizers"].items():
-        optimizer = node_at(number, OptimizerNode)
+        optimizer = _node_at(nodes, number, OptimizerNode)
         optimizer.algorithm = facts["algorithm"] and str(facts["algorithm"])
         optimizer.is_built = bool(facts["built"])
         if isinstance(slots := optimizer.children.pop(keys.SLOTS_EDGE), OptimizerNode):
             optimizer.slots = slots.slots
-    for number, places in notes.get("places", {}).items():
-        node_at(number, StackNode).places = {
-            node_at(layer, LayerNode): labels.Place(str(before), str(after), int(rank))
-            for layer, (before, after, rank) in places.items()
+    for role, numbers in notes.get("roles", {}).items():
+        for number in numbers:
+            nodes[number].role = Role(role)
+    for form, numbers in notes.get("forms", ()):
+        for number in numbers:
+            nodes[number].form = {**form, "type": str(form["type"])}
+    for number, positions in notes.get("places", {}).items():
+        _node_at(nodes, number, StackNode).positions = {
+            _node_at(nodes, layer, LayerNode): labels.GraphPosition(
+                str(before), str(after), int(rank)
+            )
+            for layer, (before, after, rank) in positions.items()
         }
-    for number, edges in notes.get("lenient", {}).items():
-        node_at(number, Node).excuse(*edges, with_warning=True)
     for number in notes.get("skipped_layers", ()):
-        node_at(number, LayerNode).is_left_out = True
+        _node_at(nodes, number, LayerNode).is_left_out = True
+
+
+def _stack_layers(notes: _Notes, nodes: list[Node]) -> None:
     for number in notes["stacks"]:
-        model = node_at(number, StackNode)
+        model = _node_at(nodes, number, StackNode)
         model.stack_layers(pop_stack(model))
     for number, calls in notes.get("wiring", {}).items():
-        node_at(number, StackNode).wiring = [
-            _call(index, None if layer is None else node_at(layer, LayerNode), *facts)
-            for index, (layer, *facts) in enumerate(calls)
+        _node_at(nodes, number, StackNode).wiring = [
+            _call(
+                n, None if layer is None else _node_at(nodes, layer, LayerNode), *facts
+            )
+            for n, (layer, *facts) in enumerate(calls)
         ]
 
 

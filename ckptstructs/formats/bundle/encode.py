@@ -1,20 +1,24 @@
 """From a graph of nodes to checkpoint keys and TensorFlow's object graph."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from ckptstructs.formats.bundle import keys, protos
+from ckptstructs.graph import forms
+from ckptstructs.graph.forms import Form
 from ckptstructs.graph.nodes import (
+    LeafNode,
     LeftOutNode,
     Node,
     OptimizerNode,
     StackNode,
     StateNode,
     StoredNode,
-    TensorNode,
+    form_of,
 )
-from ckptstructs.graph.traversal import holds_required_state
+from ckptstructs.graph.roles import Role
+from ckptstructs.graph.traversal import holds_weights
 
 
 class Encoding:
@@ -25,9 +29,10 @@ class Encoding:
         nodes: list[Node],
         generation: int | None,
         left_out: Mapping[Node, LeftOutNode],
+        unfolded: Collection[Node] = (),
     ) -> None:
         """`nodes` is in the order of `reach`, and `generation` that of their Keras."""
-        self.keys: dict[TensorNode, str] = {}
+        self.keys: dict[LeafNode, str] = {}
         self.ids = {node: index for index, node in enumerate(nodes)}
         self._names = {nodes[0]: ""}
         self._root = nodes[0]
@@ -42,45 +47,61 @@ class Encoding:
             "wiring": {},
             "skipped_layers": [],
             "optimizers": {},
-            "optional": {},
-            "lenient": {},
+            "roles": {},
             "frozen": {},
         }
+        # Each form, with the nodes that have it. Most have one of a few.
+        self._forms: dict[str, tuple[Form, list[int]]] = {}
         for node in nodes:
-            if node.children:
-                self._add_edges(node)
+            if node in unfolded:
+                self._add_edges(node, node.members)
+            elif node.children:
+                self._add_edges(node, node.children)
+        usual = Role.WEIGHT
         for node, proto in zip(nodes, self._protos, strict=True):
+            if node in unfolded:
+                self._note_form(self.ids[node], form_of(node))
+                continue
+            if node.role is not usual:
+                self.notes["roles"].setdefault(node.role, []).append(self.ids[node])
+            if node.form:
+                self._note_form(self.ids[node], node.form)
             if node in left_out and (spec := left_out[node].spec):
                 facts = [spec.dtype.name, spec.shape, left_out[node].checksum]
                 self.notes["frozen"][self.ids[node]] = facts
-            elif isinstance(node, TensorNode):
+            elif isinstance(node, LeafNode):
                 self._add_tensor(node, proto)
             elif isinstance(node, OptimizerNode):
                 self._add_optimizer(node)
+        self.notes["forms"] = list(self._forms.values())
 
     def texts(self) -> dict[str, bytes]:
         return {
             keys.GRAPH_KEY: self._graph.SerializeToString(),
-            keys.NOTES_KEY: json.dumps(self.notes, ensure_ascii=False).encode(),
+            keys.NOTES_KEY: json.dumps(self.notes).encode(),
         }
 
-    def _add_edges(self, node: Node) -> None:
-        ids, names, number = self.ids, self._names, self.ids[node]
-        edges = (
-            self._stack_edges(node) if isinstance(node, StackNode) else node.children
-        )
+    def _note_form(self, number: int, form: Form | None) -> None:
+        if form:
+            self._forms.setdefault(repr(form), (form, []))[1].append(number)
+
+    def _add_edges(self, node: Node, edges: Mapping[str, Node]) -> None:
+        ids, names = self.ids, self._names
+        if isinstance(node, StackNode):
+            edges = self._stack_edges(node)
         above = "" if node is self._root else names[node] + "/"
-        add = self._protos[number].children.add
+        add = self._protos[ids[node]].children.add
         for name, child in edges.items():
+            edge = keys.edge_name(name) if "." in name else name
             if child in ids:
-                edge = keys.edge_name(name) if "." in name else name
                 add(node_id=ids[child], local_name=edge)
                 if child not in names:
                     names[child] = above + keys.escape(edge)
-        if node.optional and (optional := sorted(node.optional & edges.keys())):
-            self.notes["optional"][number] = optional
-        if node.lenient and (lenient := sorted(node.lenient & edges.keys())):
-            self.notes["lenient"][number] = lenient
+            elif form_of(node):
+                # So that a load does not take it for a key that the structure has lost.
+                add(node_id=len(self._graph.nodes), local_name=edge)
+                self._note_form(len(self._graph.nodes), forms.SKIPPED)
+                self._graph.nodes.add()
 
     def _stack_edges(self, node: StackNode) -> dict[str, Node]:
         edges: dict[str, Node] = {}
@@ -90,7 +111,7 @@ class Encoding:
             if layer not in ids:  # It is skipped, but its place guides the others.
                 ids[layer] = len(self._graph.nodes)
                 self._graph.nodes.add()
-                if holds_required_state(layer):
+                if holds_weights(layer):
                     self.notes["skipped_layers"].append(ids[layer])
             if layer.is_left_out:
                 self.notes["skipped_layers"].append(ids[layer])
@@ -102,7 +123,7 @@ class Encoding:
         ]
         return edges | {name: node.children[name] for name in node.attribute_names}
 
-    def _add_tensor(self, node: TensorNode, proto: protos.Message) -> None:
+    def _add_tensor(self, node: LeafNode, proto: protos.Message) -> None:
         attribute = node.attribute if isinstance(node, StateNode) else keys.VALUE
         full_name = node.path
         if isinstance(node, StoredNode):

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 # JSON with what TensorFlow's graph has no field for. Stock readers pass it over.
 NOTES_KEY = "_CKPTSTRUCTS_NOTES"

@@ -13,7 +13,8 @@ from ckptstructs.graph.nodes import (
     StackNode,
     StoredNode,
 )
-from ckptstructs.graph.traversal import reach, required_tensors, settle_paths
+from ckptstructs.graph.roles import Role
+from ckptstructs.graph.traversal import firm_leaves, give_role, reach, settle_paths
 
 # Edges that need no counterpart: of any node, and of one that has `keras_api`.
 _BOOKKEEPING = {
@@ -42,8 +43,7 @@ def modernise(root: Node, layer_classes: Collection[str]) -> Node:
     for node in reach(root) * 2:
         _number_keras_3_layers(node)
     nodes = _with_their_types(reach(root))
-    for node in nodes:
-        _mark_optional(node)
+    give_role(nodes[0], Role.BOOKKEEPING, _is_bookkeeping)
     if optimizers := [node for node in nodes if isinstance(node, OptimizerNode)]:
         variables: _ByName = {}
         for variable in _stored_among(reach(nodes[0], optimizers)):
@@ -92,19 +92,15 @@ def _with_their_types(nodes: list[Node]) -> list[Node]:
     return nodes
 
 
-def _mark_optional(node: Node) -> None:
-    exported = "keras_api" in node.children
-    node.optional = frozenset(
-        name
-        for name, child in node.children.items()
-        if (name in _BOOKKEEPING and _is_bookkeeping(name, node))
-        or (exported and name in _EXPORT_INDEXES)
-        or is_metric(child)
+def _is_bookkeeping(owner: Node, name: str) -> bool:
+    is_users = (
+        name in keras_names.LOOKUP_SCRATCH and "lookup_table" not in owner.children
     )
-
-
-def _is_bookkeeping(name: str, owner: Node) -> bool:
-    return name not in keras_names.LOOKUP_SCRATCH or "lookup_table" in owner.children
+    return (
+        (name in _BOOKKEEPING and not is_users)
+        or (name in _EXPORT_INDEXES and "keras_api" in owner.children)
+        or is_metric(owner.children[name])
+    )
 
 
 def is_metric(node: Node) -> bool:
@@ -159,7 +155,9 @@ def _modernise_optimizer(node: OptimizerNode, variables: _ByName) -> None:
         named = set(node.children.values())
         listed.children = {n: v for n, v in listed.children.items() if v not in named}
         node.children["variables"], node.is_built = listed, bool(listed.children)
-    node.slots, node.optional = slots, keras_names.HYPERPARAMETERS
+    node.slots = slots
+    for name in keras_names.HYPERPARAMETERS & node.children.keys():
+        node.children[name].role = Role.BOOKKEEPING
 
 
 def _owner(slot: Node, variables: _ByName) -> Node | None:
@@ -213,7 +211,7 @@ def _has_own_variables(layer: Node) -> bool:
 
 
 def _scope(layer: Node) -> list[str]:
-    tensors = _stored_among(required_tensors(layer))
+    tensors = _stored_among(firm_leaves(layer))
     return _common([tensor.full_name.split("/")[:-1] for tensor in tensors])
 
 

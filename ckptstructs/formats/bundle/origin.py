@@ -34,9 +34,9 @@ def add_notes(encoding: Encoding, graph: FileGraph) -> None:
         },
     }
     notes["places"] = {
-        ids[model]: {ids[layer]: place for layer, place in model.places.items()}
+        ids[model]: {ids[layer]: place for layer, place in model.positions.items()}
         for model in layers
-        if isinstance(model, StackNode) and model.places
+        if isinstance(model, StackNode) and model.positions
     }
 
 

@@ -75,7 +75,7 @@ class Reader(WeightsFile):
     def close(self) -> None:
         self._version.close()
 
-    def graph(self, layer_classes: Collection[str] = ()) -> FileGraph:
+    def make_graph(self, layer_classes: Collection[str]) -> FileGraph:
         texts = [key for key in (GRAPH_KEY, NOTES_KEY) if key in self._entries]
         self._download(self._stored(texts))
         return decode.file_graph(self, layer_classes)

@@ -2,7 +2,7 @@
 
 import re
 
-from ckptstructs.graph.nodes import LayerNode, Node, OptimizerNode, TensorNode
+from ckptstructs.graph.nodes import LayerNode, LeafNode, Node, OptimizerNode
 
 _EDGE = re.compile(r"layer(_with_weights)?-([0-9]{1,9})")
 
@@ -12,7 +12,7 @@ def stacked(node: Node) -> dict[str, Node]:
     return {
         name: child
         for name, child in node.children.items()
-        if _EDGE.fullmatch(name) and not isinstance(child, TensorNode | OptimizerNode)
+        if _EDGE.fullmatch(name) and not isinstance(child, LeafNode | OptimizerNode)
     }
 
 

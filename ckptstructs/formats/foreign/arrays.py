@@ -8,7 +8,6 @@ from ckptstructs.graph import dtypes, paths
 from ckptstructs.graph.dtypes import Array, Spec
 from ckptstructs.graph.nodes import LayerNode
 from ckptstructs.graph.schemes import Scheme
-from ckptstructs.graph.traversal import settle_paths
 
 
 class ArraysFile(WeightsFile):
@@ -22,11 +21,11 @@ class ArraysFile(WeightsFile):
             for path, array in arrays.items()
         }
 
-    def graph(self, layer_classes: Collection[str] = ()) -> FileGraph:
+    def make_graph(self, layer_classes: Collection[str]) -> FileGraph:
         root = LayerNode()
         for path in self.tensors:
             trees.grow(root, paths.split(path), trees.stored(path, self.tensors), ())
-        settle_paths(root)
+
         return FileGraph(root, scheme=Scheme.OWN_PATHS)
 
     def check_sizes(self, keys: Sequence[str]) -> None:

@@ -21,8 +21,8 @@ from ckptstructs.graph.nodes import (
     StackNode,
     StoredNode,
 )
+from ckptstructs.graph.roles import Role
 from ckptstructs.graph.schemes import Scheme
-from ckptstructs.graph.traversal import settle_paths
 
 _OPTIMIZER, _OWN = "optimizer_weights", "top_level_model_weights"
 _LEARNING_RATE = "training_config/learning_rate"
@@ -81,9 +81,9 @@ class Keras2Layout:
         tied = self._tied_optimizer(listed)
         if listed:
             root.children["optimizer"] = tied or self._loose_optimizer(listed)
-            root.excuse("optimizer")
+            root.children["optimizer"].role = Role.COMPILED
         self._fill_stack(root, groups, self._json("model_config"))
-        settle_paths(root)
+
         return FileGraph(
             root, scheme=Scheme.KERAS_2, has_loose_slots=bool(listed and not tied)
         )

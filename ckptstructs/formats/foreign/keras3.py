@@ -13,8 +13,8 @@ from ckptstructs.formats.weights_file import FileGraph
 from ckptstructs.graph import keras_names, labels
 from ckptstructs.graph.dtypes import Sort
 from ckptstructs.graph.nodes import LayerNode, Node, StackNode, StoredNode, check_depth
+from ckptstructs.graph.roles import Role
 from ckptstructs.graph.schemes import ASSETS, Scheme
-from ckptstructs.graph.traversal import settle_paths
 
 _VARS, _CONTENTS = "vars", "contents"
 _LAYERS = ("layers", "_layer_checkpoint_dependencies")
@@ -85,7 +85,7 @@ class Keras3Layout:
     def graph(self, layer_classes: Collection[str]) -> FileGraph:
         self._families = trees.families_of(layer_classes)
         root = self._node(self._root, config=self._config)
-        settle_paths(root)
+
         return FileGraph(
             root, scheme=Scheme.KERAS_3, has_loose_slots=self._has_optimizer
         )
@@ -151,7 +151,7 @@ class Keras3Layout:
             is_optimizer = name == "optimizer" or self._counts_steps(child, name)
             self._has_optimizer |= is_optimizer and len(child.children) > 2
             if is_optimizer or name in _COMPILED:
-                node.excuse(name)
+                child.role = Role.COMPILED
 
     def _counts_steps(self, node: LayerNode, attribute: str) -> bool:
         """Whether it is an optimizer under another attribute, as in a GAN."""

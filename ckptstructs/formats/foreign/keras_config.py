@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from ckptstructs.graph.nodes import LayerNode
-from ckptstructs.graph.wiring import Call, common_settings
+from ckptstructs.graph.keras_names import common_settings
+from ckptstructs.graph.nodes import Call, LayerNode
 
 _STACKS = ("Functional", "Model", "Sequential")
 # A layer's name, which of its calls, and which output of that.

@@ -29,7 +29,7 @@ _PIECE_BYTES = 1 << 20
 class _KerasFile(ForeignFile):
     _layout: keras2.Keras2Layout | keras3.Keras3Layout
 
-    def graph(self, layer_classes: Collection[str] = ()) -> FileGraph:
+    def make_graph(self, layer_classes: Collection[str]) -> FileGraph:
         return self._layout.graph(layer_classes)
 
     def _not_keras_error(self, what: str) -> CheckpointError:

@@ -17,7 +17,6 @@ from ckptstructs.graph.dtypes import Array, DType, Spec
 from ckptstructs.graph.keras_names import in_natural_order
 from ckptstructs.graph.nodes import LayerNode
 from ckptstructs.graph.schemes import Scheme
-from ckptstructs.graph.traversal import settle_paths
 from ckptstructs.storage import places
 from ckptstructs.storage.places import Place
 
@@ -80,7 +79,7 @@ class SafetensorsFile(ForeignFile):
             except safetensors.SafetensorError as error:
                 raise self.damaged(f"its header is not valid ({error})") from None
 
-    def graph(self, layer_classes: Collection[str] = ()) -> FileGraph:
+    def make_graph(self, layer_classes: Collection[str]) -> FileGraph:
         if self._carried and self._carried.is_true:
             return self._carried.graph(layer_classes)
         root, families = LayerNode(), trees.families_of(layer_classes)
@@ -92,7 +91,7 @@ class SafetensorsFile(ForeignFile):
                     f"{self.name} has both {other!r} and {key!r}, which are one path."
                 )
             trees.grow(root, names, trees.stored(key, self.tensors), families)
-        settle_paths(root)
+
         return FileGraph(root, scheme=Scheme.PATHS)
 
 

@@ -7,8 +7,9 @@ from ckptstructs.formats.foreign import trees
 from ckptstructs.formats.weights_file import Described, FileGraph
 from ckptstructs.graph import keras_names
 from ckptstructs.graph.nodes import LayerNode, Node, StoredNode
+from ckptstructs.graph.roles import Role
 from ckptstructs.graph.schemes import Scheme
-from ckptstructs.graph.traversal import reach, settle_paths
+from ckptstructs.graph.traversal import reach
 
 _COUNTER = re.compile(r"(global_step|beta[12]_power)(_\d+)?")
 
@@ -21,33 +22,31 @@ def file_graph(file: Described, layer_classes: Collection[str]) -> FileGraph:
     has_slots = False
     for node in reach(root):
         # Nothing but a slot or a moving average is named after a variable.
-        if isinstance(node, StoredNode):
-            node.excuse(*node.children)
-            has_slots |= bool(node.children)
-        node.excuse(*filter(_COUNTER.fullmatch, node.children))
-    has_slots |= _excuse_slots_in_scopes(root)
-    settle_paths(root)
+        is_variable = isinstance(node, StoredNode)
+        has_slots |= is_variable and bool(node.children)
+        for name, child in node.children.items():
+            if is_variable or _COUNTER.fullmatch(name):
+                child.role = Role.COMPILED
+    has_slots |= _mark_slots_in_scopes(root)
     return FileGraph(root, scheme=Scheme.SCOPES, has_loose_slots=has_slots)
 
 
-def _excuse_slots_in_scopes(root: Node) -> bool:
-    """Marks as optional the slots whose names begin with another scope.
+def _mark_slots_in_scopes(root: Node) -> bool:
+    """Gives their role to the slots whose names begin with another scope.
 
     An optimizer that is made in a scope puts it before each name: `train/fc/w/Adam`.
     """
     found = False
     pending: list[tuple[Node, tuple[str, ...]]] = [(root, ())]
-    variables: dict[tuple[str, ...], tuple[Node, StoredNode]] = {}
+    variables: dict[tuple[str, ...], StoredNode] = {}
     for node, names in pending:
         for name, child in node.children.items():
             pending.append((child, (*names, name)))
             if isinstance(child, StoredNode):
-                variables[(*names, name)] = (node, child)
-    for names, (parent, slot) in variables.items():
+                variables[(*names, name)] = child
+    for names, slot in variables.items():
         served = (variables.get(names[start:-1]) for start in range(1, len(names) - 1))
-        if names[-1][:1].isupper() and any(
-            v and v[1].shape == slot.shape for v in served
-        ):
-            parent.excuse(names[-1])
+        if names[-1][:1].isupper() and any(v and v.shape == slot.shape for v in served):
+            slot.role = Role.COMPILED
             found = True
     return found

@@ -5,7 +5,10 @@ from typing import Any
 import keras
 from keras.src.backend.common.stateless_scope import get_stateless_scope
 
-from ckptstructs.adapters.kinds import LAYERS, Kind, kind_of
+from ckptstructs.adapters.keras.classes import (
+    is_layer,
+    is_variable,
+)
 
 
 class Stateless(keras.Layer):  # type: ignore[misc]
@@ -36,9 +39,9 @@ class OnTorch(Stateless):
     """torch clears gradients, and moves weights, through its own registry."""
 
     def _show_to_backend(self, name: str, member: Any) -> None:
-        if kind_of(member) in LAYERS:
+        if is_layer(member):
             self._modules[name] = member
-        elif kind_of(member) is Kind.VARIABLE:
+        elif is_variable(member):
             self._parameters[name] = member.value
 
     def _track_variables(self) -> None:

@@ -7,10 +7,14 @@ import keras
 from keras.src.backend.common import global_state
 from keras.src.saving.serialization_lib import ObjectSharingScope
 
-from ckptstructs.adapters import variables
-from ckptstructs.adapters.keras import active
-from ckptstructs.adapters.kinds import LAYERS, Kind, kind_of
+from ckptstructs.adapters.keras import active, variables
+from ckptstructs.adapters.keras.classes import (
+    is_layer,
+    is_variable,
+)
+from ckptstructs.adapters.keras.layer_nodes import CONTAINERS, LAYERS, METRICS, SEEDS
 from ckptstructs.containers.layer.keras3 import backends, model_metrics, proxies
+from ckptstructs.live.handlers import Handler, handler_for
 
 if TYPE_CHECKING or active.backend() == "tensorflow":
     from ckptstructs.containers.layer.keras3.on_tensorflow import (
@@ -19,11 +23,11 @@ if TYPE_CHECKING or active.backend() == "tensorflow":
 else:
     _Backend = backends.OnTorch if active.backend() == "torch" else backends.Stateless
 
-_LIST_FOR = {
-    Kind.LAYER: "_layers",
-    Kind.CONTAINER: "_layers",
-    Kind.METRIC: "_metrics",
-    Kind.SEED_GENERATOR: "_seed_generators",
+_LIST_FOR: dict[Handler, str] = {
+    LAYERS: "_layers",
+    CONTAINERS: "_layers",
+    METRICS: "_metrics",
+    SEEDS: "_seed_generators",
 }
 
 
@@ -44,10 +48,9 @@ class BaseLayer(_Backend):
         self.__dict__["_enlisted"] = {}
 
     def _enlist(self, name: str, member: Any) -> None:
-        kind = kind_of(member)
-        list_name = _LIST_FOR.get(kind)
+        list_name = _LIST_FOR.get(handler_for(member))
         listed = member
-        if kind is Kind.VARIABLE:
+        if is_variable(member):
             listed = proxies.for_keras(member, f"{self.name}/{name}")
             prefix = "" if member.trainable else "_non"
             list_name = f"{prefix}_trainable_variables"
@@ -66,7 +69,7 @@ class BaseLayer(_Backend):
             listed[:] = [m for m in listed if proxies.original(m) is not member]
 
     def _freeze(self, member: Any) -> None:
-        if kind_of(member) in LAYERS:
+        if is_layer(member):
             member.trainable = False
         elif self._trains_when_thawed(member):
             proxies.for_keras(member).trainable = False

@@ -6,7 +6,9 @@ from typing import Any
 import keras
 from keras.src.backend.common.dtypes import ALLOWED_DTYPES
 
-from ckptstructs.adapters.kinds import is_raw_variable
+from ckptstructs.adapters.keras.classes import (
+    is_raw_variable,
+)
 
 
 class Proxy(keras.Variable):  # type: ignore[misc]

@@ -6,10 +6,17 @@ from typing import Any
 
 from keras.src.backend.common import global_state, variables
 
-from ckptstructs.adapters import anatomy
-from ckptstructs.adapters.kinds import LAYERS, Kind, kind_of
+from ckptstructs.adapters.keras.classes import (
+    is_layer,
+)
+from ckptstructs.adapters.keras.layer_nodes import LAYERS
 from ckptstructs.adapters.tensorflow import views
 from ckptstructs.adapters.tensorflow.trackables import Trackable
+from ckptstructs.live.handlers import (
+    handler_for,
+    search,
+    tracked_parts,
+)
 
 _PENDING = "_self_unconditional_deferred_dependencies"
 
@@ -19,8 +26,8 @@ def prepare(entry: Any) -> None:
 
     A container further in is passed over: it does the same when it is reached.
     """
-    found = anatomy.search(entry, lambda value: kind_of(value) in LAYERS)
-    layers = [layer for _, layer in found if kind_of(layer) is Kind.LAYER]
+    found = search(entry, lambda value: is_layer(value))
+    layers = [layer for _, layer in found if handler_for(layer) is LAYERS]
     while layers:
         layer = layers.pop()
         layer._maybe_initialize_trackable()
@@ -28,7 +35,7 @@ def prepare(entry: Any) -> None:
         if not layer.built:
             vars(layer)[_PENDING] = _PendingRestores(vars(layer)[_PENDING])
         inner = layer._flatten_layers(include_self=False, recursive=False)
-        layers.extend(other for other in inner if kind_of(other) is Kind.LAYER)
+        layers.extend(other for other in inner if handler_for(other) is LAYERS)
 
 
 def _track_plain_parts(layer: Any) -> None:
@@ -36,7 +43,7 @@ def _track_plain_parts(layer: Any) -> None:
 
     Keras 3 hides a layer's lists and dicts, such as a stacked RNN's cells.
     """
-    for name, part in anatomy.parts(layer):
+    for name, part in tracked_parts(layer):
         if not isinstance(part, Trackable):
             # A restore that has waited this long would overwrite trained values.
             vars(layer)[_PENDING].pop(name, ())

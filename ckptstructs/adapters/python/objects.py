@@ -1,0 +1,125 @@
+"""The handlers of all other objects: generators, settings, and those with own methods."""
+
+import functools
+import random
+import types
+from typing import Any
+
+import numpy as np
+
+from ckptstructs.adapters.imported import is_instance, is_tensorflows
+from ckptstructs.graph.nodes import Node
+from ckptstructs.graph.roles import Role
+from ckptstructs.live.handlers import At, Content, Handler, UnsavableError
+from ckptstructs.live.leaves import Arrays
+from ckptstructs.live.states import (
+    ObjectState,
+    State,
+    Stateful,
+    Stored,
+    methods_of,
+    state_node,
+)
+from ckptstructs.live.structures import Setting
+
+_SETTINGS = (
+    type,
+    types.GenericAlias,
+    types.UnionType,
+    functools.partial,
+    np.dtype,
+    np.ufunc,
+)
+
+
+class Unsavable(State):
+    """Stands for an object that a save must be told to skip. `owner` says why."""
+
+    role = Role.OBJECT
+
+    def read(self, session: Any) -> Arrays:
+        raise UnsavableError(self.owner)
+
+    def objection(self, arrays: Stored, session: Any) -> str | None:
+        return f"cannot be loaded: {self.owner}"
+
+    def write(self, arrays: Arrays, session: Any) -> None:
+        raise UnsavableError(self.owner)
+
+
+class _Settings(Setting):
+    tags = ("setting", "skipped")
+
+    def claims(self, value: Any) -> bool:
+        return (
+            isinstance(value, _SETTINGS)
+            or is_instance(value, "torch", "dtype", "device", "layout", "qscheme")
+            or is_instance(value, "torch", "memory_format")
+            or is_instance(value, "jax", "Device", "sharding.Sharding", "sharding.Mesh")
+            or is_instance(value, "jax", "sharding.PartitionSpec")
+            or is_tensorflows(value, "DType", "DeviceSpec")
+        )
+
+
+SETTINGS = _Settings()
+
+
+def _is_function(value: Any) -> bool:
+    """A function has a name, however it is wrapped. An object that can be called has none."""
+    return callable(value) and isinstance(getattr(value, "__name__", None), str)
+
+
+def _methods(value: Any) -> tuple[Any, Any] | None:
+    return (random.getstate, random.setstate) if value is random else methods_of(value)
+
+
+class _Others(Handler):
+    """Asks each object itself, since a module or a proxy has methods that its type lacks."""
+
+    def claims(self, value: Any) -> bool:
+        return True
+
+    def can_be_root(self, value: Any) -> bool:
+        return bool(_methods(value))
+
+    def _is_setting(self, value: Any) -> bool:
+        return _is_function(value) and not _methods(value)
+
+    def content(self, value: Any, scan: Any) -> Content:
+        return Content(size=0) if self._is_setting(value) else Content(is_plain=False)
+
+    def node(self, walk: Any, value: Any, slot: Any) -> Node:
+        if slot is None:
+            return Node()
+        if self._is_setting(value):
+            return SETTINGS.node(walk, value, slot)
+        if methods := _methods(value):
+            return state_node(walk, ObjectState(*methods))
+        reason = (
+            f"a {type(value).__name__} is no plain value or array, and has neither "
+            "state_dict and load_state_dict nor get_state and set_state"
+        )
+        return state_node(walk, Unsavable(reason))
+
+    def describe(self, value: Any, encoder: Any, at: At) -> Any:
+        if self._is_setting(value):
+            return SETTINGS.describe(value, encoder, at)
+        return super().describe(value, encoder, at)
+
+
+class _Generators(Stateful):
+    def claims(self, value: Any) -> bool:
+        return isinstance(
+            value, np.random.Generator | np.random.BitGenerator | random.Random
+        )
+
+    def state(self, value: Any) -> State:
+        if isinstance(value, random.Random):
+            return ObjectState(value.getstate, value.setstate)
+        bits = getattr(value, "bit_generator", value)
+        return ObjectState(
+            lambda: bits.state, lambda state: setattr(bits, "state", state)
+        )
+
+
+HANDLERS = (_Others(), SETTINGS, _Generators())
