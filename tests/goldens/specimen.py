@@ -5,11 +5,20 @@ them in `FILES` and run `python -m tests.goldens.specimen` on the oldest Keras 3
 Keras 2.15. `keras3/v2-sharded` is the file `w` of the job `sharded` in `tests/teams`, on JAX.
 """
 
+import argparse
+import dataclasses
+import datetime
+import decimal
+import enum
+import fractions
 import pathlib
 import pickle
 import random
 import tempfile
+import types
+import uuid
 import zlib
+from collections import Counter, OrderedDict, defaultdict, deque
 
 import numpy as np
 
@@ -41,6 +50,7 @@ from tests.support import (
 
 FOLDER = pathlib.Path(__file__).parent
 OWN_FOLDER = FOLDER / ("keras3" if KERAS_3 else "keras2")
+MASK = np.array([0, -np.inf])
 
 
 def new():
@@ -198,6 +208,47 @@ def new_state(is_blank=False):
     return root, held
 
 
+class Mode(enum.Flag):
+    READ, WRITE = 1, 2
+
+
+@dataclasses.dataclass
+class Stats:
+    count: int
+
+
+class Tagged(list):
+    def __repr__(self):
+        return f"{list(self)} {vars(self)}"
+
+
+def new_values():
+    """Each type of plain data, once as nodes and once folded into a deque."""
+
+    def values():
+        tagged, zone = Tagged([1]), datetime.timezone(datetime.timedelta(hours=2))
+        tagged.tag = "é"
+        return {
+            "numbers": (
+                1 << 2000,
+                1j,
+                decimal.Decimal("0.1"),
+                fractions.Fraction(1, 3),
+            ),
+            "texts": ["\ud800", b"\0", bytearray(2), uuid.UUID(int=7)],
+            "paths": [pathlib.Path("a/b"), pathlib.PureWindowsPath("c:/d")],
+            "times": [datetime.datetime(2020, 1, 2, tzinfo=zone), datetime.time(3)],
+            "keys": {7: 0, "8": 1, (1, "a"): 2, None: 3, datetime.date(2020, 1, 2): 4},
+            "dicts": [Counter("aab"), defaultdict(list, a=[1]), OrderedDict(b=1)],
+            "sets": [{1}, frozenset({2})],
+            "records": [Stats(3), argparse.Namespace(a=1), types.SimpleNamespace(b=2)],
+            "arrays": [np.arange(2, dtype=">i4"), np.array(["a"]), np.ones(2, "f4")],
+            "others": [Mode.READ | Mode.WRITE, Mode.READ, range(3), np.int8(3), tagged],
+        }
+
+    return {"nodes": values(), "folded": deque([values()], maxlen=2)}
+
+
 def new_torch():
     """Version 1 had the parameters by position, and a save had to skip the buffers."""
     import torch
@@ -241,6 +292,15 @@ FILES = {
     "v2-state": lambda path: save_weights(new_state()[0], path, skip_frozen=True),
     "v2-converted": write_converted,
     "v2.safetensors": lambda path: convert(OWN_FOLDER / "v2-own", path, "model", []),
+    "v3-folder": lambda path: fit_with_state(
+        path, {"batches": 0, "mask": MASK}, stop_at=7
+    ),
+    "v3-own": write_run,
+    "v3-towers": write_towers,
+    "v3-state": lambda path: save_weights(new_state()[0], path, skip_frozen=True),
+    "v3-values": lambda path: save_weights(new_values(), path),
+    "v3-converted": write_converted,
+    "v3.safetensors": lambda path: convert(OWN_FOLDER / "v3-own", path, "model", []),
 }
 if BACKEND == "torch":
     FILES = {"v1-torch": write_torch}

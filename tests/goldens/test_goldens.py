@@ -7,6 +7,7 @@ import random
 import shutil
 
 import jsonschema
+import numpy as np
 import pytest
 
 import ckptstructs
@@ -15,6 +16,7 @@ from ckptstructs.containers.base import Container
 from ckptstructs.formats.opening import opened
 from tests.goldens.specimen import (
     FOLDER,
+    MASK,
     OWN_FOLDER,
     expected,
     fit_in_folder,
@@ -24,6 +26,7 @@ from tests.goldens.specimen import (
     new_state,
     new_torch,
     new_towers,
+    new_values,
     slots,
     write_run,
 )
@@ -70,17 +73,19 @@ def test_pickle(version):
 
 
 @pytest.mark.parametrize("written_on", ["keras2", "keras3"])
-def test_a_converted_file(written_on):
+@pytest.mark.parametrize("version", ["v2", "v3"])
+def test_a_converted_file(written_on, version):
     model, held = new_towers("ba")
-    ckptstructs.load_weights(model, FOLDER / written_on / "v2-converted")
+    ckptstructs.load_weights(model, FOLDER / written_on / f"{version}-converted")
 
     assert_same(expected(held), held)
 
 
 @pytest.mark.parametrize("written_on", ["keras2", "keras3"])
-def test_our_safetensors(written_on):
+@pytest.mark.parametrize("version", ["v2", "v3"])
+def test_our_safetensors(written_on, version):
     run = new_run()
-    file = FOLDER / written_on / "v2.safetensors"
+    file = FOLDER / written_on / f"{version}.safetensors"
     ckptstructs.load_weights(run["model"], file, skip="optimizer")
 
     assert_same(expected([run["model"]]), [run["model"]])
@@ -137,22 +142,31 @@ def assert_is_the_golden_run(path):
     assert run["words"].get_vocabulary()[1:] == ["é", "b"]
 
 
-@pytest.mark.parametrize("version", ["v1", "v2"])
+@pytest.mark.parametrize("version", ["v1", "v2", "v3"])
 @pytest.mark.parametrize("written_on", ["keras2", "keras3"])
 def test_our_own_checkpoint_from_either_keras(written_on, version):
     assert_is_the_golden_run(FOLDER / written_on / f"{version}-own")
 
 
 @pytest.mark.parametrize("written_on", ["keras2", "keras3"])
-def test_state_outside_keras_and_a_frozen_base(written_on):
+@pytest.mark.parametrize("version", ["v2", "v3"])
+def test_state_outside_keras_and_a_frozen_base(written_on, version):
     (root, held), (saved, _) = new_state(is_blank=True), new_state()
-    report = ckptstructs.load_weights(root, FOLDER / written_on / "v2-state")
+    report = ckptstructs.load_weights(root, FOLDER / written_on / f"{version}-state")
 
     assert_same(expected(held), held)
     assert len(report.ignored) == 2
     assert repr(root["plain"]) == repr(saved["plain"])
     assert root["glossary"].words == b"\xff\n"
     assert root["rng"].random() == saved["rng"].random()
+
+
+@pytest.mark.parametrize("written_on", ["keras2", "keras3"])
+def test_every_type_of_plain_data(written_on):
+    root = {"nodes": None, "folded": None}
+    ckptstructs.load_weights(root, FOLDER / written_on / "v3-values")
+
+    assert repr(root) == repr(new_values())
 
 
 @needs_torch
@@ -179,7 +193,7 @@ def test_state_that_version_1_could_not_hold_is_missing():
 
 
 @pytest.mark.parametrize("written_on", ["keras2", "keras3"])
-@pytest.mark.parametrize("version", ["v1", "v2"])
+@pytest.mark.parametrize("version", ["v1", "v2", "v3"])
 @pytest.mark.parametrize("keys", ["ba", "cba"])
 def test_the_places_of_a_functional_model(written_on, version, keys):
     model, held = new_towers(keys)
@@ -198,7 +212,7 @@ def test_every_stack_writes_the_same_tensors_as_the_goldens(tmp_path):
 
     write_run(tmp_path / "run")
 
-    assert layout(tmp_path / "run") == layout(OWN_FOLDER / "v2-own")
+    assert layout(tmp_path / "run") == layout(OWN_FOLDER / "v3-own")
     assert_is_the_golden_run(tmp_path / "run")
 
 
@@ -215,13 +229,17 @@ def test_a_runs_folder(written_on, tmp_path):
 
 
 @pytest.mark.parametrize("written_on", ["keras2", "keras3"])
-def test_a_runs_folder_in_mid_epoch(written_on, tmp_path):
-    folder = shutil.copytree(FOLDER / written_on / "v2-folder", tmp_path / "run")
+@pytest.mark.parametrize("version", ["v2", "v3"])
+def test_a_runs_folder_in_mid_epoch(written_on, version, tmp_path):
+    folder = shutil.copytree(
+        FOLDER / written_on / f"{version}-folder", tmp_path / "run"
+    )
     whole, _ = fit_with_state(tmp_path / "whole", {"batches": 0})
-    model, stopping = fit_with_state(folder, state := {"batches": -1})
+    model, stopping = fit_with_state(folder, state := {"batches": -1, "mask": None})
 
     assert_same(expected(model), model)
-    assert (state, stopping.wait) == ({"batches": 8}, 1)
+    assert (state["batches"], stopping.wait) == (8, 1)
+    assert np.array_equal(state["mask"], None if version == "v2" else MASK)
     assert model.history.history["loss"] == pytest.approx(
         whole.history.history["loss"][1:]
     )

@@ -215,11 +215,11 @@ def test_a_second_fit_keeps_what_was_changed_in_between(tmp_path):
 def test_state_that_does_not_fit_leaves_the_model_as_it_was(more, message, tmp_path):
     saved = TrainingCheckpoint(tmp_path, state={"table": np.ones(2), "seen": 4})
     train(new_model(), [saved], epochs=1)
-    model, state = new_model(seed=1), {"table": np.zeros(2), "seen": 0, **more}
+    model, state = built(new_model(seed=1)), {"table": np.zeros(2), "seen": 0, **more}
 
     with pytest.raises(MismatchError, match=message):
         train(model, [TrainingCheckpoint(tmp_path, state=state)])
-    assert_same(model, new_model(seed=1))
+    assert_same(model, built(new_model(seed=1)))
     assert state["seen"] == 0
     assert not state["table"].any()
 
