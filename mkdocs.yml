@@ -5,6 +5,8 @@ nav:
   - containers.md
   - saving.md
   - training.md
+  - torch.md
+  - jax.md
   - many.md
   - other-files.md
   - old-checkpoints.md

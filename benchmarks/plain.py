@@ -46,6 +46,8 @@ if __name__ == "__main__":
     print("|---|--:|--:|--:|")
     for name, make in STATES.items():
         both, more = race(make, COUNT), race(make, 4 * COUNT)[1]
-        cells = [f"{t['ours'] * 1e3:.0f} ms ({t['ours'] / t['torch']:.1f})" for t in both]
+        cells = [
+            f"{t['ours'] * 1e3:.0f} ms ({t['ours'] / t['torch']:.1f})" for t in both
+        ]
         growth = more["ours"] / both[1]["ours"]
         print(f"| {name} | {' | '.join(cells)} | {growth:.1f} times |")

@@ -9,8 +9,10 @@ from tests.support import (
     KERAS_PACKAGE,
     OLD_CHECKPOINTS,
     REPOSITORY,
+    needs_jax,
     needs_keras_3,
     needs_tensorflow,
+    needs_torch,
     run_python,
 )
 
@@ -25,10 +27,16 @@ def code_in(page):
     )
 
 
+NEEDS = {"torch.md": needs_torch, "jax.md": needs_jax}
+
+
 @needs_keras_3
-@needs_tensorflow
 @pytest.mark.parametrize(
-    "page", list(filter(code_in, PAGES)), ids=lambda page: page.name
+    "page",
+    [
+        pytest.param(page, marks=NEEDS.get(page.name, needs_tensorflow), id=page.name)
+        for page in filter(code_in, PAGES)
+    ],
 )
 def test_page(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -10,6 +10,7 @@ import numpy as np
 from ckptstructs.adapters.keras import active
 
 _OF_KERAS = "global_seed_generator"
+_ACCELERATORS = ("cuda", "mps", "xpu")
 
 
 def global_states() -> dict[str, Any]:
@@ -21,8 +22,10 @@ def global_states() -> dict[str, Any]:
         states["keras"] = generator and np.array(generator.state.numpy())
     if torch := sys.modules.get("torch"):
         states["torch"] = torch.get_rng_state().numpy()
-        if torch.cuda.is_initialized():
-            states["cuda"] = [state.numpy() for state in torch.cuda.get_rng_state_all()]
+        for name in _ACCELERATORS:
+            module: Any = getattr(torch, name, None)
+            if count := _devices_in_use(module):
+                states[name] = [module.get_rng_state(n).numpy() for n in range(count)]
     return states
 
 
@@ -36,10 +39,16 @@ def set_global_states(states: dict[str, Any]) -> None:
     np.random.set_state(states["numpy"])
     if (torch := sys.modules.get("torch")) and "torch" in states:
         torch.set_rng_state(torch.tensor(states["torch"]))
-        for device, state in enumerate(
-            states.get("cuda", [])[: torch.cuda.device_count()]
-        ):
-            torch.cuda.set_rng_state(torch.tensor(state), device)
+        for name in filter(states.get, _ACCELERATORS):
+            module = getattr(torch, name)
+            for device, state in enumerate(states[name][: module.device_count()]):
+                module.set_rng_state(torch.tensor(state), device)
+
+
+def _devices_in_use(module: Any) -> int:
+    """Asking for a generator would start its device. MPS does not tell if it has started."""
+    is_started = module and getattr(module, "is_initialized", module.is_available)()
+    return int(module.device_count()) if is_started else 0
 
 
 def _keras_globals() -> Any:

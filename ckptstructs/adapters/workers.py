@@ -1,18 +1,16 @@
 """The job that this process is part of, and whether a call involves all of it."""
 
 import importlib
+import itertools
 import sys
 from typing import Any
 
 from ckptstructs.adapters.imported import uses_tensorflow
 from ckptstructs.adapters.keras.variables import VARIABLES
 from ckptstructs.distributed.teams import ALONE, Talk, Team
-from ckptstructs.live.handlers import (
-    handler_for,
-)
-from ckptstructs.live.leaves import (
-    ArrayHandler,
-)
+from ckptstructs.errors import ArgumentError
+from ckptstructs.live.leaves import array_handler
+from ckptstructs.live.plain import arrays_in
 from ckptstructs.live.walk import Walk
 
 _ENGINES = ("jax", "torch", "tensorflow")
@@ -34,19 +32,40 @@ def together(root: Any, *, collective: bool, by_strategy: bool = False) -> Team 
     if collective or not team:
         return team
     live = Walk(root)
-    variables = live.objects_of(VARIABLES)
-    if by_strategy and uses_tensorflow():
-        from ckptstructs.adapters.tensorflow.team import is_under_strategy
-
-        if is_under_strategy(variables):
-            return team
-    values = (getattr(variable, "_value", None) for variable in live.variables())
-    is_sharded = any(
-        isinstance(handler := handler_for(value), ArrayHandler)
-        and handler.is_sharded(value)
-        for value in values
+    return (
+        team if (by_strategy and is_under_strategy(live)) or _is_sharded(live) else None
     )
-    return team if is_sharded else None
+
+
+def is_under_strategy(live: Walk) -> bool:
+    if not uses_tensorflow():
+        return False
+    adapter = importlib.import_module("ckptstructs.adapters.tensorflow.team")
+    return bool(adapter.is_under_strategy(live.objects_of(VARIABLES)))
+
+
+def _is_sharded(live: Walk) -> bool:
+    values = itertools.chain(
+        (getattr(variable, "_value", None) for variable in live.variables()),
+        (state.live_value() for state in live.states.values()),
+    )
+    return any(array_handler(array).is_sharded(array) for array in arrays_in(values))
+
+
+def are_apart(talk: Talk, root: Any, place: str, *, may_share: bool = False) -> bool:
+    """Whether the processes name different places, and share no sharded state.
+
+    Each then makes the call on its own. Unless they `may_share`, no two may name the same.
+    """
+    count = talk.meet(place, lambda places: len(set(places)))
+    if count == 1 or talk.meet(_is_sharded(Walk(root)), any):
+        return False
+    if count < talk.size and not may_share:
+        raise ArgumentError(
+            f"The {talk.size} processes name {count} different paths, and this one {place}. "
+            "Give all the same path, or each its own."
+        )
+    return True
 
 
 def talk_of(team: Team | None) -> Talk:

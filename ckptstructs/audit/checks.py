@@ -13,7 +13,7 @@ from ckptstructs.adapters.keras.optimizer_nodes import OPTIMIZERS
 from ckptstructs.adapters.keras.stock_saving import Coverage, is_host, key_of
 from ckptstructs.adapters.keras.variables import VARIABLES
 from ckptstructs.adapters.python.structures import DICTS
-from ckptstructs.adapters.torch.handlers import MODULES
+from ckptstructs.adapters.torch.modules import MODULES
 from ckptstructs.audit import findings
 from ckptstructs.audit.findings import Finding, Part
 from ckptstructs.graph.nodes import (

@@ -9,7 +9,7 @@ from ckptstructs.adapters.keras.classes import (
     is_raw_variable,
 )
 from ckptstructs.adapters.tensorflow.handlers import TRACKABLES
-from ckptstructs.adapters.torch.handlers import MODULES
+from ckptstructs.adapters.torch.modules import MODULES
 from ckptstructs.live.handlers import Handler
 from ckptstructs.live.leaves import ArrayLeaf
 from ckptstructs.live.structures import Structure

@@ -2,15 +2,17 @@
 
 Undoing needs the old values, and so memory. That is spent on whatever runs a layer's or a
 user's code, which goes first, and on everything if the load is small. The rest of a large
-load streams from the file with signals held back, so only the disk or memory can stop it.
+load streams from the file with signals held back, so only the disk or memory can stop it,
+or the hooks of a torch module, which must see the loaded values.
 """
 
 import contextlib
 import errno
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 
 from ckptstructs import interrupts
 from ckptstructs.adapters.keras.derived import DerivedState
+from ckptstructs.adapters.torch.loading import ModuleLoad, restore_requires_grad
 from ckptstructs.checkpoint import heap
 from ckptstructs.checkpoint.receiving import Batch, Load, as_disk_failure, in_batches
 from ckptstructs.checkpoint.verify import Verification
@@ -36,6 +38,7 @@ class Loading:
         live: Walk,
         transfer: Transfer,
         held: Collection[Node],
+        modules: Sequence[ModuleLoad],
     ) -> None:
         self._file, self._plan, self._live, self._transfer = file, plan, live, transfer
         self._held = held
@@ -51,11 +54,24 @@ class Loading:
                     variable, saved[0].keys[""], spec, transfer.sharded(variable)
                 )
         undone, streamed = list(loads.values()), list[Load]()
+        later: set[Node] = set()
         if sum(load.spec.size for load in undone) > UNDONE_UP_TO_BYTES:
-            inputs, undone = self._derived.inputs(), []
-            for ours, load in loads.items():
-                is_risky = ours in inputs or transfer.runs_own_code(load.variable)
-                (undone if is_risky else streamed).append(load)
+            inputs = self._derived.inputs()
+            inputs.update(
+                *(module.variables for module in modules if module.may_not_fit)
+            )
+            later = {
+                ours
+                for ours, load in loads.items()
+                if not (ours in inputs or transfer.runs_own_code(load.variable))
+            }
+            undone = [load for ours, load in loads.items() if ours not in later]
+            streamed = [load for ours, load in loads.items() if ours in later]
+        modules = [module for module in modules if module.changes(held)]
+        self._modules = [
+            m for m in modules if m.may_not_fit or later.isdisjoint(m.variables)
+        ]
+        self._last_modules = [m for m in modules if m not in self._modules]
         self._undone, self._streamed = (
             self._in_batches(undone),
             self._in_batches(streamed),
@@ -85,19 +101,24 @@ class Loading:
         self,
         verified: Verification,
         undo: contextlib.ExitStack,
+        confirm: Callable[[], object],
         finish: Callable[[], object],
     ) -> None:
         """Loads it all, and adds to `undo` for as long as that can be done.
 
-        `finish` runs once nothing can be undone any more.
+        `confirm` is the last that can have it undone, and `finish` runs at the very end.
         """
         derived, transfer, edits = self._derived, self._transfer, self._live.edits
         trim = heap.trimmer() if self._streamed else None
         edits.on_undo = undo.callback
         undo.callback(derived.recompute_quietly)
+        for module in self._modules:
+            undo.callback(module.keep())
         for batch in self._undone:
             undo.callback(transfer.keep(batch.variables))
             batch.assign()
+        if self._live.is_of_a_run:
+            restore_requires_grad(self._live, self._plan, self._held, undo.callback)
         verified.plain.apply()
         for node, stored in verified.stored.items():
             if node in self._held:
@@ -110,16 +131,27 @@ class Loading:
             except DoesNotFitError as error:
                 self._plan.mismatched[node] = str(error)
                 raise
+        for module in self._modules:
+            module.run()
         derived.recompute()
         derived.refresh_traces()
+        confirm()
         with interrupts.held():
             edits.on_undo = None
             undo.pop_all()
             interrupt = self._stream(trim) if trim else None
+            self._finish_modules()
             finish()
             derived.note_as_adapted()
         if interrupt:
             raise interrupt
+
+    def _finish_modules(self) -> None:
+        try:
+            for module in self._last_modules:
+                module.run()
+        except Exception as error:
+            raise _partly_done(self._file, error) from error
 
     def _stream(self, trim: Callable[[], None]) -> BaseException | None:
         """Returns an interrupt that came without a signal, for raising at the end."""

@@ -6,10 +6,10 @@ whichever of its holders has the least to write. What differs is written by each
 """
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ckptstructs import errors, threads
+from ckptstructs import threads
 from ckptstructs.distributed.teams import Talk
 from ckptstructs.errors import CheckpointError
 from ckptstructs.formats.bundle import strings
@@ -19,6 +19,7 @@ from ckptstructs.graph.dtypes import Array
 from ckptstructs.graph.nodes import LeafNode, Node, VariableNode
 from ckptstructs.graph.regions import Region
 from ckptstructs.live.leaves import Arrays
+from ckptstructs.live.sharded import ShardedBackend, Share
 from ckptstructs.live.transfer import Transfer
 from ckptstructs.live.walk import Walk
 
@@ -49,7 +50,6 @@ def divide(
     live: Walk,
     transfer: Transfer,
     talk: Talk,
-    folder: str,
 ) -> Division:
     """Agrees with the other processes on what each one writes.
 
@@ -66,12 +66,9 @@ def divide(
             zip(copies[batch], (_checksum([("", a)]) for a in arrays), strict=True)
         )
     outline = crc(repr([(keys[n], n in spread) for n in nodes]).encode())
-    numbers, is_one_folder = talk.meet(
-        [outline, folder, [sums.get(n) for n in nodes]], _compare
-    )
+    numbers = talk.meet([outline, [sums.get(n) for n in nodes]], _compare)
     found = Division(differing={nodes[number] for number in numbers})
-    if not (is_one_folder or spread):
-        return _for_the_chief(nodes, found.differing, talk)
+    shares = _shares(spread, keys, live, talk)
     found.whole = found.differing | {n for n in at_hand if talk.is_chief}
     everyone, loads = tuple(range(talk.size)), dict[tuple[int, ...], list[int]]()
 
@@ -84,8 +81,7 @@ def divide(
 
     for node in sorted(variables, key=lambda node: -node.size):
         if node in spread:
-            share = spread[node].share(live.objects[node])
-            for holders, held in _slices_in(share, node.dtype.width):
+            for holders, held in _slices_in(shares[node], node.dtype.width):
                 if is_mine(holders, sum(map(regions.count, held)) * node.dtype.width):
                     found.slices.append((node, held))
         elif node not in found.differing and is_mine(everyone, node.size):
@@ -93,18 +89,41 @@ def divide(
     return found
 
 
-def _for_the_chief(nodes: Sequence[Node], differing: set[Node], talk: Talk) -> Division:
-    """Leaves all the writing to the chief.
+def _shares(
+    spread: Mapping[VariableNode, ShardedBackend],
+    keys: Mapping[LeafNode, str],
+    live: Walk,
+    talk: Talk,
+) -> dict[Node, Share]:
+    """What this process holds of each sharded variable, and who else does."""
+    shares: dict[Node, Share] = {
+        n: how.share(live.objects[n]) for n, how in spread.items()
+    }
+    unsure = [
+        n for n, how in spread.items() if not how.knows_all_holders(live.objects[n])
+    ]
+    own = {}
+    for node in unsure:
+        for region in shares[node]:
+            [part] = spread[node].read_regions(live.objects[node], [region])
+            own[f"{region} of {keys[node]}"] = node.path, _checksum([("", part)])
+    holders = talk.meet(own, _holders) if spread else {}
+    for node in unsure:
+        shares[node] = {r: tuple(holders[f"{r} of {keys[node]}"]) for r in shares[node]}
+    return shares
 
-    TensorFlow's own guides give each other worker a folder to throw away.
-    """
-    if differing and talk.is_chief:
-        listed = errors.shortened([node.path for node in nodes if node in differing])
-        errors.warn(
-            f"The processes name different paths, so only the first one saves, and {listed} "
-            "is not kept for the others. Give all the same path."
-        )
-    return Division(set(nodes) if talk.is_chief else set())
+
+def _holders(everyones: list[Any]) -> dict[str, list[int]]:
+    found: dict[str, list[int]] = {}
+    for rank, parts in enumerate(everyones):
+        for part, (path, checksum) in parts.items():
+            found.setdefault(part, []).append(rank)
+            if checksum != everyones[first := found[part][0]][part][1]:
+                raise CheckpointError(
+                    f"Processes {first} and {rank} have {path} on meshes of their own, with "
+                    "other values. If those are different tensors, give each its own path."
+                )
+    return found
 
 
 def _checksum(named: Iterable[tuple[str, Array]]) -> int:
@@ -118,8 +137,8 @@ def _checksum(named: Iterable[tuple[str, Array]]) -> int:
     return total
 
 
-def _compare(everyones: list[Any]) -> tuple[list[int], bool]:
-    outlines, folders, sums = zip(*everyones, strict=True)
+def _compare(everyones: list[Any]) -> list[int]:
+    outlines, sums = zip(*everyones, strict=True)
     for rank, outline in enumerate(outlines):
         if outline != outlines[0]:
             raise CheckpointError(
@@ -127,7 +146,7 @@ def _compare(everyones: list[Any]) -> tuple[list[int], bool]:
                 "collective save all must have the same. Skip what only some have."
             )
     columns = enumerate(zip(*sums, strict=True))
-    return [n for n, column in columns if len(set(column)) > 1], len(set(folders)) == 1
+    return [n for n, column in columns if len(set(column)) > 1]
 
 
 def _slices_in(

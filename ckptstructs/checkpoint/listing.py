@@ -4,7 +4,7 @@ from typing import Any
 
 from ckptstructs.adapters.keras.layer_nodes import LAYERS, METRICS, SEEDS
 from ckptstructs.adapters.keras.optimizer_nodes import OPTIMIZERS
-from ckptstructs.adapters.torch.handlers import MODULES
+from ckptstructs.adapters.torch.modules import MODULES
 from ckptstructs.graph.nodes import Node, VariableNode
 from ckptstructs.graph.traversal import reach
 from ckptstructs.live.leaves import ArrayLeaf

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
@@ -13,6 +14,8 @@ from ckptstructs import errors, interrupts
 from ckptstructs.adapters import workers
 from ckptstructs.adapters.keras.classes import is_variable
 from ckptstructs.adapters.keras.variables import transfer_for
+from ckptstructs.adapters.torch.kinds import metadata_of
+from ckptstructs.adapters.torch.loading import module_loads
 from ckptstructs.checkpoint import building, collector, frozen_weights
 from ckptstructs.checkpoint.apply import Loading
 from ckptstructs.checkpoint.prepare import prepare
@@ -26,8 +29,9 @@ from ckptstructs.formats.weights_file import WeightsFile
 from ckptstructs.graph import dtypes, lookup
 from ckptstructs.graph.dtypes import Array
 from ckptstructs.graph.lookup import Selector
+from ckptstructs.live import descriptions
 from ckptstructs.live.handlers import DoesNotFitError
-from ckptstructs.live.leaves import as_numpy
+from ckptstructs.live.leaves import as_numpy, is_dense_array
 from ckptstructs.matching.explain import cautions, mismatch_error
 from ckptstructs.matching.match import Rename
 from ckptstructs.matching.plan import Plan
@@ -52,7 +56,7 @@ def load_weights(
     """Loads a checkpoint into `root`, having first checked all of it.
 
     On an error, the root is as it was. The one exception is a load of over 256 MiB in
-    which the disk or memory fails half way, and then the error says so.
+    which the disk, memory or a torch module's hook fails, and then the error says so.
 
     It reads the files of `save_weights`, any TensorFlow checkpoint, Keras's `.h5` and
     `.keras` files, and safetensors.
@@ -64,7 +68,8 @@ def load_weights(
         root: What `save_weights` takes, with its layers built. An optimizer that is
             not built yet gets built.
         path: A file, a checkpoint's prefix, or a folder that holds one of these. It may
-            be an fsspec URL. Or a dict of arrays, by the paths that `named_weights` gives.
+            be an fsspec URL. Or a dict of arrays, by the paths that `named_weights` gives,
+            or a torch `state_dict`.
         subtree: The part of the file to load from, such as `"model"`. The file's other
             paths are then relative to it.
         rename: Maps a path in the file, with all under it, to a path in the root. Or
@@ -87,21 +92,24 @@ def load_weights(
         FileNotFoundError: There is no checkpoint at `path`.
     """
     team = workers.together(root, collective=collective)
-    skip = lookup.as_selectors(skip)
+    skipped = functools.cache(partial(lookup.as_selectors, skip))
 
     def load() -> LoadReport:
         with workers.talk_of(team) as talk, _opened(path) as file:
+            is_apart = talk.size > 1 and workers.are_apart(
+                talk, root, file.name, may_share=True
+            )
             return load_from(
                 file,
                 root,
                 subtree=subtree,
                 rename=rename,
-                skip=skip,
+                skip=skipped(),
                 allow_missing=allow_missing,
                 allow_unused=allow_unused,
                 session=session,
-                may_start_warm=True,
-                talk=talk,
+                is_of_a_run=False,
+                talk=ALONE if is_apart else talk,
             )
 
     return retried(load)
@@ -118,7 +126,7 @@ def load_from(
     allow_missing: bool = False,
     allow_unused: bool = False,
     session: Any = None,
-    may_start_warm: bool = False,
+    is_of_a_run: bool = True,
     held_back: str | None = None,
     unavailable: Collection[str] = (),
     talk: Talk = ALONE,
@@ -140,12 +148,12 @@ def load_from(
     undo = contextlib.ExitStack()
     try:
         live, saved, match, transfer, built = prepare(
-            file, root, subtree, rename, skip, session, undo
+            file, root, subtree, rename, skip, session, undo, is_of_a_run
         )
         plan = Plan(
             match,
             is_old_file=not saved.version,
-            may_start_warm=may_start_warm,
+            may_start_warm=not is_of_a_run,
             find_other_bases=lambda bases: frozen_weights.differing(
                 bases, live, transfer, talk
             ),
@@ -163,27 +171,32 @@ def load_from(
             unavailable,
             saved.is_from_an_older_release,
         )
+        modules = module_loads(live, plan, allow_missing)
         if not fits():
             raise misfit()
 
         held = plan.only_under(held_back) if held_back else set()
-        verified = Verification(file, plan, live, transfer, held)
+        verified = Verification(file, plan, live, transfer, held, modules)
         verified.choose_arrays_to_fill()
-        loading = Loading(file, plan, live, transfer, held)
+        loading = Loading(file, plan, live, transfer, held, modules)
         verified.check_bytes(loading.memory_for_first_pass())
         verified.check_values()
+        verified.check_other_processes(differing, savers, size)
         if (plan.mismatched or plan.missing_within) and not fits():
             raise misfit()
         for message in cautions(file.name, plan, unavailable, saved.has_loose_slots):
             errors.warn(message)
         verified.warn()
-        verified.warn_of_other_processes(differing, savers, size)
         talk.meet()
 
+        def confirm() -> None:
+            if any(module.may_not_fit for module in modules) and not fits():
+                raise misfit()
+            talk.meet()  # So that a failure in one process is undone in all.
+
         try:
-            loading.apply(
-                verified, undo, building.slot_starter(built, live, plan, transfer)
-            )
+            finish = building.slot_starter(built, live, plan, transfer)
+            loading.apply(verified, undo, confirm, finish)
         except DoesNotFitError:  # Only a layer's own code could tell.
             raise misfit() from None
     except BaseException:
@@ -218,9 +231,14 @@ def _opened(source: Source) -> AbstractContextManager[WeightsFile]:
     if not isinstance(source, Mapping):
         return opened(source)
     lookup.check_paths(source, "A dict of arrays")
-    return contextlib.nullcontext(
-        ArraysFile({p: _copy(p, v) for p, v in source.items()})
-    )
+    metadata = metadata_of(source)
+    values = {
+        path: {"": _copy(path, value)}
+        if metadata is None or is_dense_array(value)
+        else descriptions.encode(value)
+        for path, value in source.items()
+    }
+    return contextlib.nullcontext(ArraysFile(values, metadata))
 
 
 def _copy(path: str, value: Any) -> Array:

@@ -38,9 +38,10 @@ def prepare(
     skip: Sequence[Selector],
     session: Any,
     undo: contextlib.ExitStack,
+    is_of_a_run: bool,
 ) -> Prepared:
     """Builds the optimizers that the file has state for. `undo` gets what unbuilds them."""
-    live = Walk(root, is_loading=True)
+    live = Walk(root, is_loading=True, is_of_a_run=is_of_a_run)
     classes = {type(layer).__name__ for layer in live.objects_of(LAYERS)}
     saved = file.graph({*classes, *layers.built_in_names()} if classes else (), subtree)
     transfer = transfer_for(live.variables(), session)
@@ -56,7 +57,9 @@ def prepare(
         survey = _match(live, saved, *outside, must_match=False)
         if spaces and Plan(survey).unbuilt:
             feature_space.build(spaces)
-            return prepare(file, root, subtree, rename, skip, session, undo)
+            return prepare(
+                file, root, subtree, rename, skip, session, undo, is_of_a_run
+            )
         for optimizer, trained in building.needed(live, survey, unbuilt):
             undo.callback(optimizers.keep(optimizer))
             optimizers.build(optimizer, trained, transfer.session)

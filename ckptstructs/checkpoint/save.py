@@ -24,13 +24,12 @@ from ckptstructs.graph.lookup import Selector
 from ckptstructs.graph.nodes import DataNode, FoldedNode, LeafNode, Node, VariableNode
 from ckptstructs.graph.regions import Region
 from ckptstructs.live import plain
-from ckptstructs.live.leaves import Arrays
+from ckptstructs.live.leaves import ArrayLeaf, Arrays
 from ckptstructs.live.sharded import ShardedBackend
 from ckptstructs.live.transfer import Transfer
 from ckptstructs.live.walk import Walk
 from ckptstructs.matching.explain import HOW_TO_BUILD
 from ckptstructs.storage import places
-from ckptstructs.storage.places import Place
 
 # A key, its variable, and the regions that make up one slice of that.
 _Slice = tuple[str, VariableNode, list[Region]]
@@ -74,15 +73,15 @@ def save_weights(
     """
     with workers.talk_of(workers.together(root, collective=collective)) as talk:
         prefix = location.prefix_to_write(path)
+        if talk.size > 1 and workers.are_apart(talk, root, str(prefix.absolute())):
+            talk = ALONE
         if prefix.suffix == ".safetensors":
             errors.warn(
                 f"{prefix} will be the prefix of a TensorFlow checkpoint, whatever its "
                 "name. For safetensors, save under another name, and then run: "
                 f"ckptstructs convert THAT_NAME {prefix}"
             )
-        captured = capture(
-            root, skip, session, skip_frozen=skip_frozen, talk=talk, place=prefix
-        )
+        captured = capture(root, skip, session, skip_frozen=skip_frozen, talk=talk)
         batches, sizes, texts = captured.batches, captured.sizes, captured.texts
         commit.write(prefix, batches, sizes, texts, durable=fsync, talk=talk)
         talk.meet()
@@ -96,7 +95,7 @@ class Capture:
     Attributes:
         batches: The tensors. Each batch is read from the variables when it is reached.
         sizes: About how large each tensor is.
-        floats: If asked for, the tensors that a run's NaN guard may look at.
+        floats: For a run's step, the tensors that its NaN guard may look at.
     """
 
     batches: Iterable[Sequence[Tensor]]
@@ -111,17 +110,18 @@ def capture(
     skip: Selector | Iterable[Selector] = (),
     session: Any = None,
     *,
-    place: Place,
     skip_frozen: bool = False,
-    list_floats: bool = False,
+    is_of_a_run: bool = False,
     talk: Talk = ALONE,
 ) -> Capture:
-    live = Walk(root, is_joint=talk.size > 1).finish()
+    live = Walk(root, is_joint=talk.size > 1, is_of_a_run=is_of_a_run).finish()
     skipped = lookup.skipped(live.root, lookup.as_selectors(skip), "the root")
     unfolded = traversal.folded_around(skipped)
     nodes = traversal.reach(live.root, skipped, unfolded=unfolded)
     variables = [node for node in nodes if isinstance(node, VariableNode)]
     transfer = transfer_for(map(live.objects.__getitem__, variables), session)
+    for node, reason in live.separated(set(nodes)) if live.inseparable else ():
+        live.refuse(node, f"after a load it {reason}")
     live.raise_refusals(nodes, "save")
     _refuse_if_unbuilt(live, nodes)
     writes = watching.Writes(live, nodes, transfer)
@@ -133,7 +133,10 @@ def capture(
         frozen_weights.left_out(nodes, live, transfer, talk) if skip_frozen else {}
     )
     encoding = Encoding(nodes, active.generation_in_use(), left_out, unfolded)
-    keys, texts = encoding.keys, encoding.texts()
+    keys, texts = (
+        encoding.keys | _take_out_spread(at_hand, encoding.keys, live),
+        encoding.texts(),
+    )
     variables = [node for node in keys if isinstance(node, VariableNode)]
     jointly = [n for n in variables if transfer.is_read_jointly(live.objects[n])]
     arrays = transfer.read([live.objects[node] for node in jointly])
@@ -141,9 +144,7 @@ def capture(
 
     slices: list[_Slice] = []
     if talk.size > 1:
-        own = division.divide(
-            keys, at_hand, live, transfer, talk, str(place.absolute())
-        )
+        own = division.divide(keys, at_hand, live, transfer, talk)
         texts |= _of_processes(own.differing, keys, at_hand, talk.size)
         slices = [(keys[node], node, held) for node, held in own.slices]
         keys = {
@@ -178,12 +179,28 @@ def capture(
                 yield [_read_slice(one, live, transfer) for one in slices[part]]
 
     floats = watching.Floats({}, {}, {})
-    if list_floats:
+    if is_of_a_run:
         floats = watching.floats_in(
             live, [*encoding.keys.items(), *keys.items()], at_hand
         )
     all_sizes = sizes + slice_sizes + [tensor.array.nbytes for tensor in at_once]
     return Capture(batches(), all_sizes, texts, floats)
+
+
+def _take_out_spread(
+    at_hand: dict[Node, Arrays], keys: Mapping[LeafNode, str], live: Walk
+) -> dict[LeafNode, str]:
+    """Makes a variable of each array in an object's state that lies across processes."""
+    found: dict[LeafNode, str] = {}
+    for node in filter(keys.__contains__, live.states):
+        arrays: Mapping[str, Any] = at_hand[node]
+        spread = {suffix: a for suffix, a in arrays.items() if type(a) is ArrayLeaf}
+        for suffix, leaf in spread.items():
+            variable = leaf.node(live)
+            variable.path = node.path + suffix
+            found[variable] = keys[cast(LeafNode, node)] + suffix
+        at_hand[node] = {s: array for s, array in arrays.items() if s not in spread}
+    return found
 
 
 def _type_of(node: Node, array: Array) -> DType:

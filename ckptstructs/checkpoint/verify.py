@@ -1,19 +1,21 @@
 """The second step of a load: every checksum, and all that only the values can tell."""
 
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ckptstructs import errors
 from ckptstructs.adapters.torch import ties
+from ckptstructs.adapters.torch.loading import ModuleLoad
 from ckptstructs.checkpoint.receiving import read_regions
 from ckptstructs.formats.weights_file import WeightsFile
 from ckptstructs.graph import casts
 from ckptstructs.graph.dtypes import Array
 from ckptstructs.graph.nodes import Node, StoredNode, VariableNode
 from ckptstructs.graph.regions import Region
+from ckptstructs.graph.roles import Role
 from ckptstructs.live.handlers import DoesNotFitError, handler_for
 from ckptstructs.live.leaves import ArrayHandler, ArrayLeaf
 from ckptstructs.live.plain import CANNOT_CHANGE, PlainLoad
@@ -38,6 +40,7 @@ class Verification:
         live: Walk,
         transfer: Transfer,
         held: Collection[Node],
+        modules: Sequence[ModuleLoad],
     ) -> None:
         self._file, self._plan, self._live, self._transfer = file, plan, live, transfer
         self._rounded: list[str] = []
@@ -46,7 +49,8 @@ class Verification:
             node: resize.theirs for node, resize in plan.structures.items()
         }
         self.plain, self._only_checked = PlainLoad(live, kept), PlainLoad(live, kept)
-        self._held = held
+        self._held, self._modules = held, modules
+        self._of_the_first: str | None = None
         self.stored = {
             node: self._stored(plan.states[node][0])
             for node in live.states
@@ -54,7 +58,9 @@ class Verification:
         }
 
     def _stored(self, node: Node) -> Stored:
-        return Stored(self._file, node, self._left_out, self._plan.match.unfolded)
+        stored = Stored(self._file, node, self._left_out, self._plan.match.unfolded)
+        stored.decoder.in_root = self._live.objects.values()
+        return stored
 
     def _plain_for(self, node: Node) -> PlainLoad:
         return self._only_checked if node in self._held else self.plain
@@ -67,36 +73,38 @@ class Verification:
     def choose_arrays_to_fill(self) -> None:
         """Decides for each of the root's own arrays whether it is filled, or replaced."""
         live, loads = self._live, self._plan.loads
-        leaves = {
-            node: leaf
-            for node in loads
-            if type(leaf := live.objects[node]) is ArrayLeaf and leaf.slot
-        }
-        sharers: dict[Hashable, list[Node]] = defaultdict(list)
-        for node in live.nodes if leaves else ():
-            array = (
-                getattr(live.objects[node], "_value", None)
-                if type(node) is VariableNode
-                else None
-            )
+        leaves = {}
+        for node, saved in loads.items():
+            if type(leaf := live.objects[node]) is ArrayLeaf:
+                leaf.stored = saved[0]
+                if leaf.slot:
+                    leaves[node] = leaf
+        sharers: dict[Hashable, dict[Node, Any]] = defaultdict(dict)
+        for held in live.nodes if leaves else ():
+            is_variable = type(held) is VariableNode
+            array = getattr(live.objects[held], "_value", None) if is_variable else None
             if isinstance(handler := handler_for(array), ArrayHandler):
-                sharers[handler.memory(array)].append(node)
+                sharers[handler.memory(array)][held] = array
 
-        def can_share(node: VariableNode, other: Node) -> bool:
-            if (
-                other is node
-                or other not in leaves
-                or not isinstance(other, VariableNode)
+        def can_fill(leaf: ArrayLeaf) -> bool:
+            holder = leaf.slot and leaf.slot.holder
+            return leaf.handler.can_fill(leaf.array, holder and holder.value)
+
+        def can_share(node: VariableNode, other: Any, array: Any) -> bool:
+            if other is node or not leaves[node].handler.overlap(
+                leaves[node].array, array
             ):
-                return other is node
+                return True
             # A view of it gets a new array afterwards, if it has not come out right.
-            is_view = not leaves[other].handler.can_fill(leaves[other].array)
-            return is_view or self._are_same(loads[node][0], loads[other][0])
+            return other in leaves and (
+                not can_fill(leaves[other])
+                or self._are_same(loads[node][0], loads[other][0])
+            )
 
         for node, leaf in leaves.items():
-            leaf.is_filled = leaf.handler.can_fill(leaf.array) and all(
-                can_share(node, other)
-                for other in sharers[leaf.handler.memory(leaf.array)]
+            leaf.is_filled = can_fill(leaf) and all(
+                can_share(node, *other)
+                for other in sharers[leaf.handler.memory(leaf.array)].items()
             )
             if not (leaf.is_filled or (leaf.slot and leaf.slot.can_change)):
                 self._plan.mismatched[node] = CANNOT_CHANGE
@@ -126,6 +134,8 @@ class Verification:
             *self._of_variables(),
             *self._of_ties(),
             *self._of_states(),
+            *self._live.separated(plan.states),
+            *(found for m in self._modules for found in m.objections(self._stored)),
         ):
             plan.mismatched.setdefault(node, problem)
         plan.missing_within += self.plain.missing + self._only_checked.missing
@@ -214,6 +224,8 @@ class Verification:
         if cautions:
             listed = errors.shortened(cautions, 3, "; ")
             errors.warn(f"Loading {listed}. To keep it, skip that path.")
+        if self._of_the_first:
+            errors.warn(self._of_the_first)
         if self._rounded:
             errors.warn(
                 f"Loading loses precision in {errors.shortened(self._rounded)}."
@@ -231,22 +243,37 @@ class Verification:
                 "To resume exactly, create the optimizer with the file's values."
             )
 
-    def warn_of_other_processes(
+    def check_other_processes(
         self, differing: Collection[str], there: int, here: int
     ) -> None:
+        """Judges the state that differed by process, if their number has changed."""
         plan = self._plan
         if not differing or here == there:
             return
+        counts = f"was saved by {there} processes, and is loaded by {here}"
         loaded: list[tuple[Node, Any]] = [*plan.loads.items(), *plan.states.items()]
-        own = [
-            ours.path
-            for ours, saved in loaded
-            for node in plan.leaves_under(saved[0])
-            if isinstance(node, StoredNode)
-            and any(k in differing for k in node.keys.values())
-        ]
-        if own:
-            errors.warn(
-                f"{self._file.name} was saved by {there} processes, and is loaded by {here}. "
-                f"Each had its own {errors.shortened(own)}, and now gets that of the first."
+        shared = []
+        for ours, saved in loaded:
+            leaves = (
+                n for n in plan.leaves_under(saved[0]) if isinstance(n, StoredNode)
             )
+            if not any(
+                key in differing for leaf in leaves for key in leaf.keys.values()
+            ):
+                continue
+            if here > 1 and self._draws(ours):
+                plan.mismatched[ours] = f"differed by process: it {counts}"
+            elif here == 1 or ours.role is not Role.FIT:
+                shared.append(ours.path)
+        if shared:
+            self._of_the_first = (
+                f"{self._file.name} {counts}. Each had its own {errors.shortened(shared)}, "
+                "and now gets that of the first."
+            )
+
+    def _draws(self, node: Node) -> bool:
+        """Whether it may be a generator or an iterator, of which no two may get one state."""
+        value = self._live.objects[node]
+        dtype = getattr(getattr(value, "array", value), "dtype", "")
+        # JAX's keys are of such a type, or pairs of uint32.
+        return node.role is Role.OBJECT or str(dtype).startswith(("key<", "uint32"))

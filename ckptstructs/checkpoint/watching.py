@@ -39,7 +39,7 @@ class Writes:
             for above, holder in live.holders.items()
             if above in saved and holder.handler.is_mutable(holder.value)
             for (key, member), node in zip(
-                holder.seen, above.members.values(), strict=True
+                holder.seen, above.members.values(), strict=False
             )
             if node in saved and live.scan(member).arrays
         ]

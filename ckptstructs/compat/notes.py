@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ckptstructs.compat.torch_extras import hand_extras_down
 from ckptstructs.graph import forms
 from ckptstructs.graph.nodes import DESCRIPTION, Node, StoredNode
 from ckptstructs.graph.roles import PLAIN, Role
@@ -46,6 +47,8 @@ def upgrade(
             elif text in (b"null", b"[]"):
                 leaf.role = Role.PLACEHOLDER
     _mark_structures(nodes, optional)
+    for node in nodes:
+        hand_extras_down(node)
 
 
 def _role_of(leaf: StoredNode, description: bytes) -> Role:

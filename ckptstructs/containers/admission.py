@@ -10,7 +10,8 @@ from ckptstructs.adapters.keras.classes import (
     is_raw_variable,
 )
 from ckptstructs.adapters.python.structures import DICTS, SEQUENCES
-from ckptstructs.adapters.torch.handlers import MODULES, PARAMETERS
+from ckptstructs.adapters.torch.handlers import PARAMETERS
+from ckptstructs.adapters.torch.modules import MODULES
 from ckptstructs.containers.layer.wrapper import is_member
 from ckptstructs.live.handlers import (
     handler_for,

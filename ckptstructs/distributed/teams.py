@@ -10,6 +10,7 @@ import base64
 import contextlib
 import itertools
 import json
+import math
 import os
 import threading
 import time
@@ -17,11 +18,17 @@ import zlib
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from ckptstructs.errors import CheckpointError, CorruptCheckpointError, ReplacedError
+from ckptstructs.errors import (
+    CheckpointError,
+    CorruptCheckpointError,
+    ReplacedError,
+    shortened,
+    warn,
+)
 
 # How long to wait for a process to begin a call, and for a sign of life after that.
 _ARRIVAL_SECONDS, _SILENCE_SECONDS = 300.0, 60.0
-_BEAT_SECONDS = 1.0
+_PATIENCE_SECONDS, _BEAT_SECONDS = 10.0, 1.0
 # The others act on these as if they had raised them themselves.
 _SHARED_ERRORS = {c.__name__: c for c in (CorruptCheckpointError, ReplacedError)}
 
@@ -105,9 +112,12 @@ class _Talk(Talk):
         self.rank, self.size, self._board = team.rank, team.size, team.board
         self._name, self._spent, self._round = name, spent, 0
         self._is_over, self._ended = False, threading.Event()
+        self._tells_at = math.inf  # When to say who has not come.
 
     def __enter__(self) -> Talk:
         self._ended = threading.Event()
+        if not self._round:
+            self._tells_at = time.monotonic() + _PATIENCE_SECONDS
         with contextlib.suppress(RuntimeError):  # Python is exiting.
             threading.Thread(target=self._beat, args=[self._ended], daemon=True).start()
         return self
@@ -166,15 +176,34 @@ class _Talk(Talk):
                 )
                 if latest not in (None, beat):
                     beat, heard = latest, time.monotonic()
+                if not self._round and time.monotonic() > self._tells_at:
+                    self._tell_who_is_absent()
                 usual = _SILENCE_SECONDS if beat or self._round else _ARRIVAL_SECONDS
                 if time.monotonic() - heard > (given or usual):
                     raise TimeoutError(f"no sign of it for {given or usual:g} s")
+        except Warning:
+            raise
         except Exception as error:
             raise CheckpointError(
                 f"Process {rank} has died, or does not make this call, which every "
                 f"process must ({error}). Set CKPTSTRUCTS_TIMEOUT to wait longer."
             ) from error
         return text
+
+    def _tell_who_is_absent(self) -> None:
+        self._tells_at = math.inf
+        absent = [
+            str(rank)
+            for rank in range(self.size)
+            if rank != self.rank
+            and not self._board.get(f"{self._name}/beat-{rank}", _BEAT_SECONDS / 20)
+        ]
+        if absent:
+            warn(
+                f"Process {self.rank} has waited {_PATIENCE_SECONDS:g} s for process "
+                f"{shortened(absent)} to make the same call. To save or restore in one "
+                "process alone, pass collective=False."
+            )
 
     def _beat(self, ended: threading.Event) -> None:
         key, count = f"{self._name}/beat-{self.rank}", 0

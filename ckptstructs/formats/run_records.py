@@ -13,14 +13,6 @@ def is_finite(record: Record) -> bool:
     return bool(record.get("finite", True))
 
 
-def is_of_a_peer(record: Record, own: Record) -> bool:
-    """Whether another process of the same job saved it, each of the two on its own."""
-    (job, rank, _), (own_job, own_rank, _) = (
-        r.get("job") or [None] * 3 for r in (record, own)
-    )
-    return job == own_job and None not in (rank, own_rank) and rank != own_rank
-
-
 class Ranking(NamedTuple):
     """The best `most` steps by the metric `monitor`, whose better end `mode` names."""
 

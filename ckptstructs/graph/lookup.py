@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from ckptstructs.errors import ArgumentError
-from ckptstructs.graph import forms, paths
-from ckptstructs.graph.nodes import Node, OptimizerNode, StackNode, StoredNode
+from ckptstructs.graph import forms, paths, torch_names
+from ckptstructs.graph.nodes import LeafNode, Node, OptimizerNode, StackNode, StoredNode
 from ckptstructs.graph.roles import Role
 from ckptstructs.graph.traversal import reach
 
@@ -29,6 +29,17 @@ def find(root: Node, path: str, *, disk_names: bool = False) -> Node | None:
                 return slots.get(path)
         node = child or node
     return node
+
+
+def find_dotted(root: Node, key: str) -> Node | None:
+    """The node that a key of a torch `state_dict` means, with or without wrappers."""
+    node = root
+    for name in key.split("."):
+        child = node.members.get(name)
+        if child is None and name not in torch_names.WRAPPERS:
+            return None
+        node = child or node
+    return node if isinstance(node, LeafNode) else None
 
 
 def as_selectors(skip: Selector | Iterable[Selector] | None) -> list[Selector]:

@@ -37,12 +37,16 @@ class Node:
     Attributes:
         path: The first path by which it is reached.
         form: For plain data, what it takes to make the like of it.
+        facts: What an adapter has noted of the object for a later load, as JSON.
+        is_torch_module: Whether other paths to its parts may have dots and wrappers.
     """
 
     name = path = ""
     depth = 0
     role = Role.WEIGHT
     form: Form | None = None
+    facts: Mapping[str, Any] = {}
+    is_torch_module = False
     # Weak, so that a graph is freed at once, and is no work for the cycle collector.
     _parent: weakref.ref[Node] | None = None
 

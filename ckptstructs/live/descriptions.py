@@ -4,9 +4,11 @@ Each type's handler says how. Nothing is pickled, and a file never causes an imp
 """
 
 import contextlib
+import enum
+import gc
 import json
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -22,6 +24,7 @@ from ckptstructs.graph.nodes import (
     StoredNode,
     form_of,
 )
+from ckptstructs.graph.regions import Region
 from ckptstructs.graph.roles import PLAIN, Role
 from ckptstructs.live.handlers import (
     At,
@@ -44,7 +47,10 @@ def path_of(at: At) -> str:
 
 
 def encode(value: Any) -> dict[str, Array]:
-    """The tensors of nested state, by suffix. They may be views of its arrays."""
+    """The tensors of nested state, by suffix. They may be views of its arrays.
+
+    An array that lies across processes is not read, and is given as an `ArrayLeaf`.
+    """
     encoder = Encoder()
     text = json.dumps(encoder.encode(value, ()), separators=(",", ":"))
     return {DESCRIPTION: np.array(text.encode(), object), **encoder.arrays()}
@@ -62,13 +68,26 @@ def copier(value: Any) -> Callable[[Any], Any]:
     """Returns what makes a copy of `value` as it is now, given the like of it."""
     encoder = Encoder()
     description = encoder.encode(value, ())
-    arrays = {suffix: array.copy() for suffix, array in encoder.arrays().items()}
-    return lambda like: Decoder(arrays.__getitem__).decode(description, like)
+    arrays = {
+        s: a.copy() for s, a in encoder.arrays().items() if s not in encoder.spread
+    }
+    leaves = encoder.spread
+    undoing = [leaf.handler.backend(leaf).keep([leaf]) for leaf in leaves.values()]
+
+    def copy(like: Any) -> Any:
+        for undo in undoing:
+            undo()
+        decoder = Decoder(arrays.__getitem__)
+        decoder.ready = {suffix: leaf.array for suffix, leaf in leaves.items()}
+        return decoder.decode(description, like)
+
+    return copy
 
 
 class Encoder:
     def __init__(self, *, is_inline: bool = False) -> None:
         self._named: dict[str, Array] = {}
+        self.spread: dict[str, Any] = {}
         self._packed, self._is_inline = bytearray(), is_inline
 
     def arrays(self) -> dict[str, Array]:
@@ -104,11 +123,21 @@ class Encoder:
         if len(self._named) >= _MOST_NAMED and array.nbytes < _SMALL_BYTES:
             self._packed += array.tobytes()
             return {"span": [len(self._packed) - array.nbytes, len(self._packed)]}
+        return {"key": self._name(array, at)}
+
+    def store_spread(self, leaf: Any, at: At) -> dict[str, Any]:
+        """As `store`, for the `ArrayLeaf` of an array that is saved by slices."""
+        if self._is_inline:
+            raise UnsavableError("it lies across processes")
+        self.spread[suffix := self._name(leaf, at)] = leaf
+        return {"key": suffix}
+
+    def _name(self, array: Any, at: At) -> str:
         suffix = path_of(at) or "/"
         if suffix in self._named:
             suffix += f"#{len(self._named)}"
         self._named[suffix] = array
-        return {"key": suffix}
+        return suffix
 
 
 class Decoder:
@@ -116,16 +145,25 @@ class Decoder:
 
     Every method takes `like`: what the root has in that place, or `NOTHING`. That gives
     new arrays their devices, and gives what is no state, such as functions.
+
+    Attributes:
+        ready: Arrays that need not be made, by their suffixes.
+        in_root: The root's objects, which tell which of two classes of one name is meant.
     """
+
+    ready: Mapping[str, Any] = {}
+    in_root: Iterable[Any] = ()
 
     def __init__(
         self,
         read: Callable[[str], Array],
         left_out: Collection[Node] = (),
         unfolded: Collection[Node] = (),
+        read_regions: Callable[[list[tuple[str, Region, Array]]], None] | None = None,
     ) -> None:
-        """`read` gives a tensor by its key. The other two are those of the load's match."""
+        """`read` gives a tensor by its key. The next two are those of the load's match."""
         self._read, self._left_out, self._unfolded = read, left_out, unfolded
+        self._read_regions = read_regions
         self._keys: Mapping[str, str] = {}
         self._packed: dict[str, Array] = {}
         self._classes: dict[str, list[type]] = {}
@@ -197,6 +235,13 @@ class Decoder:
         part: Array = self._packed[key][slice(*description["span"])]
         return part.copy()
 
+    def fill_regions(self, description: Any, wanted: Mapping[Region, Array]) -> bool:
+        """Reads just these parts of an array. False if it is no tensor of its own."""
+        key = self._keys.get(description.get("key"))
+        if key and self._read_regions:
+            self._read_regions([(key, *both) for both in wanted.items()])
+        return bool(key and self._read_regions)
+
     def find_class(self, named: Any, like: Any, fits: Callable[[Any], bool]) -> Any:
         """The class that a file names, among those that the program has defined."""
         module, name = named
@@ -208,13 +253,30 @@ class Decoder:
         if isinstance(found, type) and found.__qualname__ == name and fits(found):
             return found
         if name not in self._classes:  # It has moved, or is local to a function.
-            self._classes[name] = [c for c in _all_classes() if c.__qualname__ == name]
+            self._classes[name] = self._classes_named(name)
         if not (found := list(filter(fits, self._classes[name]))):
             raise DoesNotFitError(
                 f"has a {name} of {module} in the file, and no such class with the same "
                 "fields is defined. Import it first"
             )
-        return ([cls for cls in found if cls.__module__ == module] or found)[-1]
+        found = [cls for cls in found if cls.__module__ == module] or found
+        # The newest record serves as well as its twins, but enums are compared by identity.
+        if found[1:] and issubclass(found[0], enum.Enum):
+            raise DoesNotFitError(
+                f"has a {name} in the file, and {len(found)} classes have that name. Define "
+                "it once, outside any function"
+            )
+        return found[-1]
+
+    def _classes_named(self, name: str) -> list[type]:
+        def among(classes: Iterable[type]) -> list[type]:
+            return [cls for cls in dict.fromkeys(classes) if cls.__qualname__ == name]
+
+        if found := among(map(type, self.in_root)):
+            return found
+        if len(among(_all_classes())) > 1:
+            gc.collect()  # A class outlives its last use until then.
+        return among(_all_classes())
 
 
 def class_name(value: Any) -> list[str]:

@@ -100,7 +100,7 @@ class Handler:
 
 
 _REGISTERED: list[Handler] = []
-_BY_TYPE: dict[type, Handler] = {}
+_BY_TYPE: dict[Any, Handler] = {}
 _BY_TAG: dict[str, Handler] = {}
 # A walk asks about every attribute of every layer, and most are of these.
 UNTRACKED_TYPES: set[type] = set()
@@ -123,11 +123,18 @@ def handler_for(value: Any) -> Handler:
     try:
         return _BY_TYPE[type(value)]
     except KeyError:
-        found = next(h for h in reversed(_REGISTERED) if h.claims(value))
+        if value.__class__ is not type(value):  # A proxy is whatever it stands for.
+            kind = type(value), value.__class__
+            return _BY_TYPE.get(kind) or _BY_TYPE.setdefault(kind, _claimant(value))
+        found = _claimant(value)
     _BY_TYPE[type(value)] = found
     if not found.is_tracked and type(found).may_hold_state is Handler.may_hold_state:
         UNTRACKED_TYPES.add(type(value))
     return found
+
+
+def _claimant(value: Any) -> Handler:
+    return next(handler for handler in reversed(_REGISTERED) if handler.claims(value))
 
 
 def handler_of_tag(tag: str) -> Handler:

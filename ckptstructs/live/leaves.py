@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ckptstructs.formats.bundle import specs
-from ckptstructs.graph import dtypes
-from ckptstructs.graph.dtypes import Array, DType, Spec
+from ckptstructs.graph import dtypes, regions
+from ckptstructs.graph.dtypes import Array, DType, Shape, Spec
 from ckptstructs.graph.nodes import Node, VariableNode
 from ckptstructs.graph.roles import Role
 from ckptstructs.live.descriptions import Decoder, Encoder
@@ -20,6 +20,7 @@ from ckptstructs.live.handlers import (
     SCALAR_ARRAYS,
     At,
     Content,
+    DoesNotFitError,
     Handler,
     handler_for,
     handler_of_tag,
@@ -92,12 +93,15 @@ class ArrayLeaf:
     Attributes:
         slot: Where a load can put a new array, or None if it must fill this very one.
         is_filled: Whether a load writes into this array, and does not replace it.
+        stored: What a load is about to give it.
     """
+
+    stored: Node = Node()
 
     def __init__(self, array: Any, slot: Slot | None = None) -> None:
         self.array, self.slot, self.is_filled = array, slot, slot is None
         self.handler = array_handler(array)
-        self._dtype, self._shape = dtype_name(array), tuple(array.shape)
+        self._dtype, self._shape = dtype_name(array), self.handler.shape(array)
 
     @property
     def trainable(self) -> bool:
@@ -116,6 +120,10 @@ class ArrayLeaf:
     def node(self, walk: Any) -> VariableNode:
         node = VariableNode(dtypes.named(self._dtype), self._shape)
         walk.objects[node] = self
+        if not (walk.is_loading or self.handler.has_values(self.array)):
+            walk.refuse(node, self.handler.without_values)
+        if self.slot is None:
+            node.facts = self.handler.facts(self.array)
         return node
 
 
@@ -138,6 +146,7 @@ class ArrayHandler(Handler):
     """Handles one framework's arrays. Its first tag is the name that a file gives them."""
 
     level = OTHER_ARRAYS
+    without_values = ""  # Why a save refuses an array of which `has_values` is false.
 
     def to_numpy(self, array: Any) -> tuple[str, Array]:
         """What sort of array it is, which starts with the handler's tag, and its values."""
@@ -153,6 +162,18 @@ class ArrayHandler(Handler):
     def sort(self, array: Any) -> str:
         return self.tags[0]
 
+    def shape(self, array: Any) -> Shape | None:
+        """None if a load is to decide it."""
+        return tuple(array.shape)
+
+    def has_values(self, array: Any) -> bool:
+        """False for one that only holds a place for a load to fill."""
+        return True
+
+    def facts(self, array: Any) -> Mapping[str, Any]:
+        """Those for the node of an array that must stay the object that it is."""
+        return {}
+
     def is_dense(self, array: Any) -> bool:
         """Whether it is a dense array of numbers that a checkpoint has a type for."""
         dtype = dtypes.named(dtype_name(array))
@@ -162,12 +183,34 @@ class ArrayHandler(Handler):
         """Whether some process may lack a part of it."""
         return False
 
+    def is_spread(self, array: Any) -> bool:
+        """Whether its backend is a `ShardedBackend`."""
+        return self.is_sharded(array)
+
+    def spread_like(self, like: Any, spec: Spec) -> Any:
+        """Makes an array to be filled, which lies across processes as `like` does.
+
+        None if `like` gives it no such layout.
+        """
+        return None
+
+    def is_in_a_job(self) -> bool:
+        """Whether the framework runs as several processes."""
+        return False
+
+    def overlap(self, one: Any, other: Any) -> bool:
+        """Whether two arrays of one `memory` may have a value in common."""
+        return True
+
     def memory(self, array: Any) -> Hashable:
         """Equal for arrays that share their memory. None if that never changes."""
         return None
 
-    def can_fill(self, array: Any) -> bool:
-        """Whether it may be written to, and is no view of other data."""
+    def can_fill(self, array: Any, holder: Any = None) -> bool:
+        """Whether it may be written to, and is no view of other data.
+
+        `holder` is the structure that it is in.
+        """
         return False
 
     def keep(self, array: Any) -> Action:
@@ -194,6 +237,15 @@ class ArrayHandler(Handler):
         return node
 
     def describe(self, value: Any, encoder: Encoder, at: At) -> Any:
+        if self.is_spread(value) and self.is_dense(value) and self.has_values(value):
+            return {
+                "type": "array",
+                "of": self.sort(value),
+                "shape": tuple(value.shape),
+                "dtype": dtype_name(value),
+                "sharded": self.is_sharded(value),
+                **encoder.store_spread(ArrayLeaf(value), at),
+            }
         sort, array = self.to_numpy(value)
         found = {"type": "array", "of": sort, "shape": array.shape}
         if array.dtype == object:
@@ -208,28 +260,54 @@ class ArrayHandler(Handler):
         return {**found, "layout": layout, **encoder.store(raw, at)}
 
     def restore(self, description: Any, like: Any, decoder: Decoder) -> Any:
-        shape = description["shape"]
-        if "items" in description:
-            array = np.empty(len(description["items"]), object)
-            for index, item in enumerate(decoder.decode(description["items"], None)):
-                array[index] = item
-        else:
-            if "layout" in description:
-                layout = decoder.decode(description["layout"], None)
-                dtype = np.lib.format.descr_to_dtype(layout)
-            else:
-                dtype = dtypes.named(description["dtype"]).numpy
-            if dtype.hasobject:
-                raise ValueError("Bytes cannot stand for objects.")
-            array = decoder.stored(description)
-            if (array.dtype, array.shape) != (dtype, tuple(shape)):
-                array = np.ndarray(shape, dtype, dtypes.bytes_of(array)).copy()
+        if description.get("key") in decoder.ready:
+            return decoder.ready[description["key"]]
         sort = description["of"]
         maker = handler_of_tag(sort.partition(" ")[0])
         if not isinstance(maker, ArrayHandler):
             raise ValueError(f"{sort} is no sort of array.")
-        array = array if array.shape == tuple(shape) else array.reshape(shape).copy()
-        return maker.from_numpy(sort, array, like)
+        if "dtype" in description:
+            spec = Spec(dtypes.named(description["dtype"]), tuple(description["shape"]))
+            if (blank := maker.spread_like(like, spec)) is not None:
+                return _filled_by_slices(ArrayLeaf(blank), description, decoder)
+        is_placed = isinstance(handler_for(like), ArrayHandler)
+        if description.get("sharded") and maker.is_in_a_job() and not is_placed:
+            raise DoesNotFitError(
+                "has a sharded array in the file, and none here to show how to shard it"
+            )
+        return maker.from_numpy(sort, _values(description, decoder), like)
+
+
+def _values(description: Any, decoder: Decoder) -> Array:
+    shape = description["shape"]
+    if "items" in description:
+        array = np.empty(len(description["items"]), object)
+        for index, item in enumerate(decoder.decode(description["items"], None)):
+            array[index] = item
+    else:
+        if "layout" in description:
+            layout = decoder.decode(description["layout"], None)
+            dtype = np.lib.format.descr_to_dtype(layout)
+        else:
+            dtype = dtypes.named(description["dtype"]).numpy
+        if dtype.hasobject:
+            raise ValueError("Bytes cannot stand for objects.")
+        array = decoder.stored(description)
+        if (array.dtype, array.shape) != (dtype, tuple(shape)):
+            array = np.ndarray(shape, dtype, dtypes.bytes_of(array)).copy()
+    return array if array.shape == tuple(shape) else array.reshape(shape).copy()
+
+
+def _filled_by_slices(leaf: ArrayLeaf, description: Any, decoder: Decoder) -> Any:
+    backend: Any = leaf.handler.backend(leaf)
+    arrays, assign = backend.receive_share(leaf)
+    wanted = dict(zip(backend.share(leaf), arrays, strict=True))
+    if not decoder.fill_regions(description, wanted):
+        whole = _values(description, decoder)
+        for region, array in wanted.items():
+            array[...] = whole[regions.index(region, regions.whole(whole.shape))]
+    assign()
+    return leaf.array
 
 
 def array_handler(array: Any) -> ArrayHandler:

@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from ckptstructs.errors import ArgumentError
 from ckptstructs.graph import casts, dtypes
-from ckptstructs.graph.nodes import DataNode, Node, form_of
+from ckptstructs.graph.nodes import DataNode, FoldedNode, Node, form_of
 from ckptstructs.graph.roles import Role
 from ckptstructs.live import descriptions
 from ckptstructs.live.descriptions import NOTHING, path_of
@@ -23,7 +24,14 @@ from ckptstructs.live.handlers import (
     DoesNotFitError,
     handler_for,
 )
-from ckptstructs.live.leaves import Action, ArrayHandler, Arrays, array_handler
+from ckptstructs.live.leaves import (
+    Action,
+    ArrayHandler,
+    ArrayLeaf,
+    Arrays,
+    array_handler,
+    dtype_name,
+)
 from ckptstructs.live.slots import Attribute, Holder, Members
 from ckptstructs.live.states import Stored
 from ckptstructs.live.structures import SCALAR_TYPES, Structure, keys_in, make_member
@@ -31,8 +39,8 @@ from ckptstructs.live.walk import Walk
 
 _IN_A_DEQUE = "A buffer whose length changes belongs in a deque"
 CANNOT_CHANGE = (
-    "cannot be replaced, since the root cannot change. Put it in a dict, as in "
-    '{"state": root}, and read it from there'
+    "cannot be replaced, since the root cannot change. Put the root in a dict, as in "
+    'run = {"state": state}, and use run["state"] from then on'
 )
 
 
@@ -110,6 +118,7 @@ class PlainLoad:
         elif not node.resizes:  # It only gains attributes.
             order = [(key, key) for key in known.values()] + [(k, NOTHING) for k in new]
         order = [(key, own) for key, own in order if own is not NOTHING or key in new]
+        handler.require_no_gaps(key for key, _ in order)
         if not _are_same([key for key, _ in order], list(known.values())):
             if not holder.can_change:
                 raise DoesNotFitError(CANNOT_CHANGE)
@@ -185,7 +194,7 @@ class PlainLoad:
         members += self._only_in_the_root(handler, ours, dict(theirs), at, is_loose)
         if not (in_place and handler.is_mutable(old)):
             is_same = len(ours) == len(members) and all(
-                a[1] is b[1] and a[0] == b[0]
+                a[1] is b[1] and (type(a[0]), a[0]) == (type(b[0]), b[0])
                 for a, b in zip(ours, members, strict=True)
             )
             return old if is_same and in_place else other.remade(new, members)
@@ -230,10 +239,7 @@ class PlainLoad:
             raise _misfit(at, f"is {there} in the file, {tuple(old.shape)} here")
         is_alike = handler is other and old.dtype == new.dtype
         if not (is_alike or is_log) and handler.is_dense(old) and other.is_dense(new):
-            values, dtype = (
-                other.to_numpy(new)[1],
-                dtypes.of_array(handler.to_numpy(old)[1]),
-            )
+            values, dtype = other.to_numpy(new)[1], dtypes.named(dtype_name(old))
             if reason := casts.objection(values, dtype):
                 raise _misfit(at, reason)
             values, is_alike = casts.cast(values, dtype.numpy), True
@@ -255,14 +261,34 @@ class PlainLoad:
         live = self._live
         held = (getattr(v, "_value", None) for v in live.variables())
         folded = (live.objects[node] for node in live.slots if not node.children)
-        found = _arrays_in([*held, *folded])
+        found = arrays_in([*held, *folded])
         return Counter(array_handler(array).memory(array) for array in found)
 
 
-def _arrays_in(values: Iterable[Any]) -> Iterator[Any]:
+def require_loadable(live: Walk) -> None:
+    """Raises for a root that a load would have to replace, like a Flax `TrainState`.
+
+    A loop replaces such a root too, so whoever kept it would only ever see the first.
+    """
+    for node in live.nodes:
+        value = live.objects[node]
+        if type(value) is ArrayLeaf:
+            slot, is_filled = value.slot, value.handler.can_fill(value.array)
+        elif isinstance(node, FoldedNode) and value is not None:
+            handler, slot = handler_for(value), live.slots[node][0]
+            is_filled = isinstance(handler, Structure) and handler.is_mutable(value)
+        else:
+            continue
+        if slot and not (is_filled or slot.can_change):
+            raise ArgumentError(
+                f"This root cannot be restored: {node.shown} {CANNOT_CHANGE}."
+            )
+
+
+def arrays_in(values: Iterable[Any]) -> Iterator[Any]:
     for value in values:
         if isinstance(handler := handler_for(value), Structure):
-            yield from _arrays_in(member for _, member in handler.members(value))
+            yield from arrays_in(member for _, member in handler.members(value))
         elif isinstance(handler, ArrayHandler):
             yield value
 
@@ -295,7 +321,7 @@ def _are_same(one: Any, other: Any) -> bool:
         return False
     if isinstance(one, list) and all(a is b for a, b in zip(one, other, strict=False)):
         return isinstance(other, list)
-    return bool(descriptions.inline(one) == descriptions.inline(other))
+    return repr(descriptions.inline(one)) == repr(descriptions.inline(other))
 
 
 def read(value: Any, node: Node) -> Arrays:

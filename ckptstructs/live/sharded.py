@@ -33,6 +33,10 @@ class ShardedBackend(Backend):
     def receive_share(self, variable: Any) -> Incoming:
         """An array for each region of its share."""
 
+    def knows_all_holders(self, variable: Any) -> bool:
+        """False if its mesh has only some processes. The others may then have copies."""
+        return True
+
     def is_whole_here(self, variable: Any) -> bool:
         held = sum(map(regions.count, self.share(variable)))
         return held == math.prod(variable._shape)

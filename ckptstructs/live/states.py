@@ -30,7 +30,7 @@ class Stored(Mapping[str, Array]):
         unfolded: Collection[Node] = (),
     ) -> None:
         self.node, self._read = node, file.read
-        self.decoder = Decoder(file.read, left_out, unfolded)
+        self.decoder = Decoder(file.read, left_out, unfolded, file.read_regions)
         self._keys = node.keys if isinstance(node, StoredNode) else {}
 
     def __getitem__(self, suffix: str) -> Array:
@@ -83,6 +83,10 @@ class State(abc.ABC):
         """What the user should know before `arrays` is written here, if anything."""
         return None
 
+    def live_value(self) -> Any:
+        """The tree of plain values and arrays that it is now, if it is one."""
+        return NOTHING
+
     def fixed_size(self) -> int:
         """How many items it has, if a load must leave it as many. Otherwise 0."""
         return 0
@@ -112,7 +116,7 @@ class ObjectState(State):
     def read(self, session: Any) -> Arrays:
         return descriptions.encode(self._get())
 
-    def _present(self) -> Any:
+    def live_value(self) -> Any:
         try:
             return self._get()
         except Exception:  # A fresh object may have no state to tell yet.
@@ -122,22 +126,21 @@ class ObjectState(State):
         if "" in arrays:
             return "is an array or a number in the file, and an object's state here"
         try:
-            state = arrays.decoder.of_node(arrays.node, self._present())
-            self._incoming = self._fitted(state, arrays)
+            self._incoming = self._decoded(arrays)
         except DoesNotFitError as error:
             return str(error)
         return None
 
-    def _fitted(self, state: Any, arrays: Stored) -> Any:
-        """What to hand to `put`. Raises DoesNotFitError if `state` has no place here."""
-        return state
+    def _decoded(self, arrays: Stored) -> Any:
+        """What to hand to `put`. Raises DoesNotFitError if it has no place here."""
+        return arrays.decoder.of_node(arrays.node, self.live_value())
 
     def write(self, arrays: Arrays, session: Any) -> None:
         state, self._incoming = self._incoming, NOTHING
         self._put(state)
 
     def keep(self, session: Any) -> Action:
-        if (present := self._present()) is NOTHING:
+        if (present := self.live_value()) is NOTHING:
             return lambda: None
         try:
             # Copied, since `put` may write into the arrays that `get` gave.

@@ -359,7 +359,17 @@ class Structure(Handler):
                     f"had a function or the like as item {key}, which is not saved, and "
                     "the root has none there to keep"
                 )
+        self.require_no_gaps(key for key, _ in members)
         return self._made(description, members, like, decoder)
+
+    def require_no_gaps(self, keys: Iterable[Any]) -> None:
+        """Raises if an item that is left out would move those after it."""
+        positions = () if self.is_keyed else (key for key in keys if type(key) is int)
+        for expected, position in enumerate(positions):
+            if position != expected:
+                raise DoesNotFitError(
+                    f"has no item {expected} to keep, so the file's later ones would move"
+                )
 
     def _stored_members(
         self, description: Any, like: Any, known: dict[Any, Any], decoder: Decoder

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 from ckptstructs.errors import CheckpointError, shortened
@@ -70,14 +70,27 @@ class Walk:
         slots: Where the value of each `DataNode` is held.
         holders: For each structure whose members have nodes, what changes them.
         in_root: The node of each structure that its places in the root share, by its id.
+        notes: What handlers keep for the length of the walk, by its class.
+        inseparable: Pairs of states that are saved and loaded together, or not at all.
         edges_to: For a node that several edges lead to, all but the first of those.
     """
 
     def __init__(
-        self, root: Any, *, is_loading: bool = False, is_joint: bool = False
+        self,
+        root: Any,
+        *,
+        is_loading: bool = False,
+        is_joint: bool = False,
+        is_of_a_run: bool = False,
     ) -> None:
-        """`is_joint` is for a save that several processes make together."""
+        """`is_joint` is for a save that several processes make together.
+
+        `is_of_a_run` is for a manager's step, from which a loop must go on exactly.
+        """
         self.is_loading, self.is_joint = is_loading, is_joint
+        self.is_of_a_run = is_of_a_run
+        self.notes: dict[type, Any] = {}
+        self.inseparable: list[tuple[Node, Node]] = []
         self.nodes: list[Node] = []
         self.objects: dict[Node, Any] = {}
         self.states: dict[Node, State] = {}
@@ -155,6 +168,13 @@ class Walk:
         """Tells the states what path the node of each variable has in the file."""
         for state in self.states.values():
             state.locate(lambda v: path_of(node) if (node := self.node_of(v)) else None)
+
+    def separated(self, taken: Collection[Node]) -> Iterator[tuple[Node, str]]:
+        """Yields each of these nodes that must not be taken without another, with why."""
+        for pair in self.inseparable:
+            for one, other in (pair, pair[::-1]):
+                if one in taken and other not in taken:
+                    yield one, f"would disagree with {other.shown}, which is left out"
 
     def raise_refusals(
         self, nodes: Iterable[Node], verb: str, cause: Exception | None = None

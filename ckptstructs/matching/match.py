@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 
 from ckptstructs.errors import ArgumentError
-from ckptstructs.graph import lookup, paths
+from ckptstructs.graph import lookup, paths, torch_names
 from ckptstructs.graph.nodes import (
     LayerNode,
     LeafNode,
@@ -80,8 +80,7 @@ class Match(Known):
             self.skipped.update(self.partners.get(node, ()))
         # A made-up name may mean another layer in the file, which is then no match.
         self.skipped |= {t for _, t in named if t and t not in self.partners}
-        if scheme is not Scheme.OBJECTS:
-            self._skip_partners_of_skipped_leaves()
+        self._skip_partners_of_skipped_leaves()
         if self._pairers.lists_layers is not None:
             self._doubt_twins_by_order(self._pairers.lists_layers)
 
@@ -127,6 +126,8 @@ class Match(Known):
         ):
             self.loose.add(theirs)
             return
+        if ours.is_torch_module or (ours.form and not theirs.form):
+            theirs = _past_wrappers(ours, theirs)
         around = self.around_named
         way = way_to_load(ours, theirs, ours in around or theirs in around)
         if way is None or theirs in self.partners.get(ours, ()):
@@ -238,8 +239,6 @@ class Match(Known):
                 self.renamed.add(ours)
             self._pair(ours, theirs)
 
-    # What only the files of other writers need.
-
     def _skip_partners_of_skipped_leaves(self) -> None:
         """A skipped part may have no counterpart of its own, though its tensors do."""
         if self.skipped:
@@ -253,6 +252,8 @@ class Match(Known):
                     self.stand_ins.get(n, n) for n in self.partners[leaf]
                 ):
                     self.skipped.add(leaf)
+
+    # What only the files of other writers need.
 
     def _doubt_twins_by_order(self, has_order: bool) -> None:
         for model in reach(self.live):
@@ -268,6 +269,17 @@ class Match(Known):
                     and not (self.is_renamed(layer) or layer in self.unsure)
                 ]
                 self.unsure += lineups.out_of_line(model, guessed, has_order)
+
+
+def _past_wrappers(ours: Node, theirs: Node) -> Node:
+    """The saved module itself, if the file has it inside DDP or the like."""
+    for edge in torch_names.WRAPPERS:
+        inner = theirs.children.get(edge)
+        if inner and not isinstance(inner, LeafNode) and edge not in ours.members:
+            inside = set(reach(inner))
+            if inside.issuperset(leaves_among(reach(theirs))):
+                return _past_wrappers(ours, inner)
+    return theirs
 
 
 def _is_unnamed(layer: LayerNode) -> bool:

@@ -216,6 +216,23 @@ class Plan:
             for found in (self.loads, self.states, self.mismatched, self.expected):
                 found.pop(node, None)  # type: ignore[call-overload]
 
+    def hand_over(self, nodes: Collection[Node]) -> None:
+        """Leaves these leaves, of either side, to the code of the object that holds them."""
+        for node in nodes:
+            for found in (self.loads, self.states, self.mismatched):
+                found.pop(node, None)  # type: ignore[call-overload]
+        self._by_hooks += nodes
+        self._used.update(nodes)
+        for listed in (self.missing, self.unused, self.beyond_format):
+            listed[:] = [node for node in listed if node not in nodes]
+
+    def take_back(self, missing: Collection[Node], unused: Collection[Node]) -> None:
+        """Notes what that code has found no counterpart for."""
+        self._used.difference_update(missing, unused)
+        self._by_hooks = [node for node in self._by_hooks if node in self._used]
+        self.missing += missing
+        self.unused += unused
+
     def _all_used(self) -> set[Node]:
         used: set[Node] = {
             *self.loads,

@@ -26,7 +26,7 @@ from ckptstructs.formats.run_folder import (
     record_in,
     with_finiteness,
 )
-from ckptstructs.formats.run_records import RECORD_KEY, Record, is_finite, is_of_a_peer
+from ckptstructs.formats.run_records import RECORD_KEY, Record, is_finite
 from ckptstructs.runs import finiteness
 from ckptstructs.runs.retention import Retention
 
@@ -48,15 +48,9 @@ class Keeper:
         self._records: dict[int, Record] = {}
         # The state file as this keeper left it. If it differs, so may the records.
         self._state: bytes | None = None
-        self._last_saved = -1
 
-    def in_the_way(
-        self, step: int, own: Record, listing: Listing, *, replace: bool
-    ) -> set[int] | None:
-        """The steps that saving `step` sets aside, or None if a peer has just saved it.
-
-        Raises if a good one is not older.
-        """
+    def in_the_way(self, step: int, listing: Listing, *, replace: bool) -> set[int]:
+        """The steps that saving `step` sets aside. Raises if a good one is not older."""
         found = set()
         for other in [s for s in listing if s >= step or s in self.passed_over][::-1]:
             try:
@@ -67,19 +61,12 @@ class Keeper:
                 found.add(other)
                 continue
             except FileNotFoundError:
-                if has_index(listing[other]) and not own.get("job"):
+                if has_index(listing[other]):
                     raise
                 continue
             if record is None:  # It is not a manager's.
                 if other == step:
                     found.add(other)
-            elif (
-                other >= step
-                and (replace or step > self._last_saved)
-                and is_of_a_peer(record, own)
-                and (other > step or record.get("progress") == own.get("progress"))
-            ):
-                return None
             elif replace and other == step and other not in self.passed_over:
                 continue
             elif self._gives_way(other, record, step, listing):
@@ -120,7 +107,6 @@ class Keeper:
         else:
             write()
         talk.meet()
-        self._last_saved = step
         if faulty:
             errors.warn(
                 f"Step {step} is saved, but {errors.shortened(faulty)} hold NaN or "
@@ -160,9 +146,7 @@ class Keeper:
         self, step: int, record: Record, write: Callable[..., None], *, replace: bool
     ) -> None:
         folder, listing = self.folder, self.folder.listing()
-        aside = self.in_the_way(step, record, listing, replace=replace)
-        if aside is None:
-            return
+        aside = self.in_the_way(step, listing, replace=replace)
         aside |= self._survey(listing, aside)
         self._set_aside(aside, listing)
         self.passed_over = set()
@@ -170,10 +154,7 @@ class Keeper:
         try:
             with folder.opened(step) as file:
                 self._records[step] = record_in(file) or record
-        except (FileNotFoundError, CorruptCheckpointError) as error:
-            is_gone = record.get("job") and isinstance(error, FileNotFoundError)
-            if is_gone and folder.store.is_changing(folder.prefix(step).name):
-                return  # With no lock, a peer may have replaced it already.
+        except (FileNotFoundError, CorruptCheckpointError):
             message = f"Step {step} was deleted or changed as it was saved"
             raise OSError(errno.EIO, message, str(folder.path)) from None
         self._prune(step, listing)
@@ -182,7 +163,6 @@ class Keeper:
         with self.folder.sole_writer():
             listing = self.folder.listing()
             self._state = None
-            self._last_saved = step
             records = noted_records(self.folder.state(), listing)
             self.folder.write_state(step, listing, records)
             with interrupts.held():

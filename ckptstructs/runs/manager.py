@@ -12,6 +12,8 @@ from ckptstructs.formats.run_records import Record, latest_ranking
 from ckptstructs.formats.weights_file import WeightsFile
 from ckptstructs.graph import lookup
 from ckptstructs.graph.lookup import Selector
+from ckptstructs.live.plain import require_loadable
+from ckptstructs.live.walk import Walk
 from ckptstructs.matching.match import Rename
 from ckptstructs.runs.arguments import require_monitor, single_numbers, whole_number
 from ckptstructs.runs.keeper import Keeper
@@ -41,8 +43,9 @@ class CheckpointManager:
         mode: `"min"` or `"max"`: which values of `monitor` are the better ones.
         skip: What to leave out of every save and restore, as for `save_weights`.
         skip_frozen: Whether to leave out frozen weights, as for `save_weights`.
-        collective: Whether every process of the job makes the same calls, and they save
-            together. That is always so for a sharded root, and under `tf.distribute`.
+        collective: By default, every process of a job makes the same calls, and they save
+            together. Pass False to save from one process. A sharded root, or one under
+            `tf.distribute`, always needs them all.
     """
 
     def __init__(
@@ -57,10 +60,11 @@ class CheckpointManager:
         mode: Literal["min", "max"] | None = None,
         skip: Selector | Iterable[Selector] = (),
         skip_frozen: bool = False,
-        collective: bool = False,
+        collective: bool | None = None,
     ) -> None:
         folder = Folder(places.resolve(directory).absolute())
         retention = Retention.checked(keep, keep_best, keep_every, monitor, mode)
+        require_loadable(Walk(root, is_of_a_run=True))
         self._run = Run(
             root, Keeper(folder, retention, _IF_NOT_NEW), skip, skip_frozen, collective
         )
@@ -107,11 +111,12 @@ class CheckpointManager:
         Raises:
             ValueError: The step is not new, or `metrics` lacks `monitor`.
         """
-        self.wait()
-        step = whole_number("step", step, least=0)
-        found = single_numbers(metrics or {}, self._unrecorded)
-        if self._ranking and metrics is not None:
-            require_monitor(self._ranking.monitor, found)
+        with self._run.failing_together():
+            self.wait()
+            step = whole_number("step", step, least=0)
+            found = single_numbers(metrics or {}, self._unrecorded)
+            if self._ranking and metrics is not None:
+                require_monitor(self._ranking.monitor, found)
         self._run.save(step, {"metrics": found}, wait=wait)
 
     def wait(self) -> None:
@@ -139,8 +144,9 @@ class CheckpointManager:
             MismatchError: The checkpoint does not fit the root.
             FileNotFoundError: There is no such `step`.
         """
-        step = None if step is None else whole_number("step", step, least=0)
-        skipped = [*self._run.skip, *lookup.as_selectors(skip)]
+        with self._run.failing_together():
+            step = None if step is None else whole_number("step", step, least=0)
+            skipped = [*self._run.skip, *lookup.as_selectors(skip)]
 
         def load(file: WeightsFile, record: Record, talk: Talk) -> None:
             load_from(
@@ -164,7 +170,8 @@ class CheckpointManager:
         Returns:
             The step.
         """
-        step = whole_number("step", step, least=0)
+        with self._run.failing_together():
+            step = whole_number("step", step, least=0)
         self.restore(step)
         self._run.set_aside_after(step)
         return step

@@ -1,7 +1,7 @@
 """Saving and restoring the steps of a run, in one process or in several."""
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, cast
 
@@ -16,6 +16,7 @@ from ckptstructs.formats.run_records import Record
 from ckptstructs.formats.weights_file import WeightsFile
 from ckptstructs.graph import lookup
 from ckptstructs.graph.lookup import Selector
+from ckptstructs.live.walk import Walk
 from ckptstructs.runs import choosing
 from ckptstructs.runs.background import Writer
 from ckptstructs.runs.keeper import Keeper
@@ -33,21 +34,48 @@ class Run:
         keeper: Keeper,
         skip: Selector | Iterable[Selector],
         skip_frozen: bool,
-        collective: bool,
+        collective: bool | None,
     ) -> None:
         self.root, self.keeper, self.folder = root, keeper, keeper.folder
         self.skip, self._skip_frozen = lookup.as_selectors(skip), skip_frozen
         self._writer = Writer(self.folder.path)
         self.wait = self._writer.wait
-        self._collective = collective
+        self._is_collective = collective is not False
+        self._is_apart: bool | None = None  # Until the processes have first met.
+
+    def _involved(self) -> Team | None:
+        """The job, unless calls wait for nobody. An unbuilt model may not tell yet."""
+        if self._is_apart:
+            return None
+        team = workers.together(
+            self.root, collective=self._is_collective, by_strategy=True
+        )
+        self._is_collective |= team is not None
+        return team
 
     def team(self) -> Team | None:
-        """The job, if calls are collective. An unbuilt model may not tell yet."""
-        team = workers.together(
-            self.root, collective=self._collective, by_strategy=True
-        )
-        self._collective |= team is not None
-        return team
+        """The job, if its processes save and restore this run together."""
+        if self._is_apart is None and (team := self._involved()):
+            with team.talk() as talk:
+                self._is_apart = workers.are_apart(
+                    talk, self.root, str(self.folder.path)
+                )
+        return self._involved()
+
+    def in_lockstep(self) -> Team | None:
+        """As `team`. But under `tf.distribute`, all stay at one step whatever their folders."""
+        if (team := self.team()) or not self._is_apart:
+            return team
+        return workers.job() if workers.is_under_strategy(Walk(self.root)) else None
+
+    @contextlib.contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """For what comes before a call's first meeting. The others raise there."""
+        try:
+            yield
+        except BaseException:
+            with workers.talk_of(self._involved()):
+                raise
 
     def records(self) -> dict[int, Record]:
         """The steps that are not known to be damaged, oldest first."""
@@ -68,21 +96,21 @@ class Run:
         wait: bool = True,
     ) -> None:
         """Saves a step. `root` is what to save, if that is more than the run's own."""
-        self.wait()
+        with self.failing_together():
+            self.wait()
         team, keeper = self.team(), self.keeper
         if job := workers.job():
             record = {**record, "job": [job.job, None if team else job.rank, job.size]}
         with workers.talk_of(team) as talk:
             if team:
-                talk.meet(step, _require_one_step)
+                talk.meet(step, partial(_require_one_step, "save"))
             if talk.is_chief and not wait:
-                keeper.in_the_way(step, record, self.folder.listing(), replace=replace)
+                keeper.in_the_way(step, self.folder.listing(), replace=replace)
             captured = capture(
                 self.root if root is None else root,
                 self.skip,
-                place=self.folder.path,
                 skip_frozen=self._skip_frozen,
-                list_floats=True,
+                is_of_a_run=True,
                 talk=talk,
             )
             if not wait:
@@ -98,10 +126,14 @@ class Run:
             self._writer.start(write)
 
     def restore(self, step: int | None, load: Load) -> int | None:
-        self.wait()
-        self._writer.wait_for_others()
+        with self.failing_together():
+            self.wait()
+            self._writer.wait_for_others()
         if not (team := self.team()):
-            return self._choose(step, lambda file, record: load(file, record, ALONE))
+            with workers.talk_of(self.in_lockstep()) as talk:
+                own = self._choose(step, lambda file, record: load(file, record, ALONE))
+                talk.meet(own, partial(_require_one_step, "restore"))
+            return own
 
         # The chief chooses, and each step that it tries has a talk of its own.
         def lead(file: WeightsFile, record: Record) -> None:
@@ -144,7 +176,7 @@ class Run:
             talk.meet(decide=lambda _: self.keeper.rewind(step))
 
 
-def _require_one_step(steps: list[int]) -> None:
+def _require_one_step(verb: str, steps: list[int | None]) -> None:
     if len(set(steps)) > 1:
         listed = errors.shortened(list(map(str, steps)))
-        raise ArgumentError(f"The processes must save the same step, not {listed}.")
+        raise ArgumentError(f"The processes must {verb} the same step, not {listed}.")

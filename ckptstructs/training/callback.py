@@ -10,7 +10,8 @@ from ckptstructs.errors import ArgumentError
 from ckptstructs.formats.run_folder import Folder
 from ckptstructs.graph import lookup
 from ckptstructs.graph.lookup import Selector
-from ckptstructs.live.walk import check_root
+from ckptstructs.live.plain import require_loadable
+from ckptstructs.live.walk import Walk
 from ckptstructs.runs.arguments import whole_number
 from ckptstructs.runs.keeper import Keeper
 from ckptstructs.runs.retention import Retention
@@ -45,8 +46,9 @@ class TrainingCheckpoint(fitting.Callback):
         skip_frozen: Whether to leave out frozen weights, as for `save_weights`.
         allow_missing: Whether to resume from a step that lacks some of the model's state or
             of `state`. That then keeps the value that it has.
-        collective: Whether every process of the job makes the same calls, and they save
-            together. That is always so for a sharded root, and under `tf.distribute`.
+        collective: By default, every process of a job makes the same calls, and they save
+            together. Pass False to save from one process. A sharded root, or one under
+            `tf.distribute`, always needs them all.
     """
 
     def __init__(
@@ -66,7 +68,7 @@ class TrainingCheckpoint(fitting.Callback):
         skip: Selector | Iterable[Selector] = (),
         skip_frozen: bool = False,
         allow_missing: bool = False,
-        collective: bool = False,
+        collective: bool | None = None,
     ) -> None:
         super().__init__()
         self._folder = Folder(places.resolve(directory).absolute())
@@ -82,7 +84,7 @@ class TrainingCheckpoint(fitting.Callback):
                 f"every_seconds must be above 0, not {every_seconds!r}."
             )
         if state is not None:
-            check_root(state)
+            require_loadable(Walk(state, is_of_a_run=True))
         self._schedule = Schedule(every_steps, every_epochs, every_seconds, background)
         self._state, self._skip_frozen = state, skip_frozen
         self._skip, self._collective = lookup.as_selectors(skip), collective

@@ -81,7 +81,7 @@ class FitProgress:
             self._start_at_position()
         else:
             self._weights_at_start = weights
-        team, seconds = self._run.team(), self._schedule.every_seconds
+        team, seconds = self._run.in_lockstep(), self._schedule.every_seconds
         self._triggers = Triggers(HeldSignals(self.loop.frame_test()), team, seconds)
 
     def _goes_on(self) -> bool:

@@ -91,7 +91,7 @@ class Resumption:
         if job and rank not in (None, job.rank) and self.state is not None:
             errors.warn(
                 f"This step was saved by process {rank} alone, so process {job.rank} gets "
-                "that one's state. For each to get its own, pass collective=True."
+                "that one's state. For each to get its own, leave out collective=False."
             )
 
     def _load(

@@ -145,6 +145,9 @@ if BACKEND == "torch":
             "_buffers",
             "_non_persistent_buffers_set",
             "_forward_hooks",
+            "_load_state_dict_pre_hooks",
+            "_load_state_dict_post_hooks",
+            "_load_from_state_dict",
         ],
     )
     USED["job"] = (
@@ -206,7 +209,29 @@ if not KERAS_3:
 if BACKEND == "torch":
     USED["torch tensor"] = (
         lambda: importlib.import_module("torch").zeros(1),
-        ["_version", "_base", "_use_count"],
+        ["_version", "_base", "_use_count", "_indices", "_values"],
+    )
+    torch = importlib.import_module("torch")
+    USED["torch"] = (
+        lambda: torch,
+        [
+            "_C",
+            "_make_per_tensor_quantized_tensor",
+            "_make_per_channel_quantized_tensor",
+        ],
+    )
+    USED["torch's core"] = (lambda: torch._C, ["_swap_tensor_impl"])
+    USED["state_dict"] = (lambda: torch.nn.ReLU().state_dict(), ["_metadata"])
+    USED["packed weights"] = (lambda: torch.ScriptObject, ["_type"])
+    USED["torch optimizer"] = (
+        lambda: torch.optim.SGD([torch.zeros(1)]),
+        ["_optimizer_step_post_hooks"],
+    )
+    USED["chained schedulers"] = (
+        lambda: torch.optim.lr_scheduler.ChainedScheduler(
+            [torch.optim.lr_scheduler.ConstantLR(USED["torch optimizer"][0]())]
+        ),
+        ["_schedulers"],
     )
 if KERAS_3:
     USED["saver"] = (
@@ -251,7 +276,7 @@ def test_every_private_name_in_the_adapters_is_named_in_this_file():
                         used.add(name)
     of_python = {"_replace", "_make", "_fields", "_field_defaults", "_getframe"}
     ours_in_text = {"_ckptstructs_exempt", "_last_look", "_load_failure", "_module"}
-    ours_in_text |= {"_raw_variables", "_suffixes", "_non", "_self_", "_present"}
+    ours_in_text |= {"_raw_variables", "_suffixes", "_non", "_self_", "_incoming"}
     private = {name for name in used - own if re.fullmatch(r"_[a-zA-Z]\w*", name)}
 
     tested = set(re.findall(r"\w+", pathlib.Path(__file__).read_text()))
@@ -315,6 +340,14 @@ def test_tensorflow_moves_values_alike_by_its_private_way_and_its_public_one(
     load_weights(target, save_weights(source, path))
 
     assert_same(source, target)
+
+
+@needs_tensorflow
+def test_new_values_are_made_here_whatever_task_is_the_default():
+    from ckptstructs.adapters.tensorflow import eager
+
+    with tf.device("/job:worker/replica:0/task:1"), eager._on_cpu():
+        assert "/job:localhost/" in tf.zeros(1).device
 
 
 def test_the_loop_of_fit_is_in_reach():

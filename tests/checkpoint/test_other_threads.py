@@ -34,12 +34,12 @@ def keras_model():
     return {"model": model}, lambda root: model.train_on_batch(X, Y)
 
 
-def torch_module():
+def torch_module(**options):
     import torch
 
     module = torch.nn.Linear(2, 2)
     module(torch.ones(2)).sum().backward()
-    optimizer = torch.optim.SGD(module.parameters(), 0.1)
+    optimizer = torch.optim.SGD(module.parameters(), 0.1, **options)
     return {"model": module}, lambda root: optimizer.step()
 
 
@@ -62,11 +62,14 @@ def numpy_arrays():
         keras_model,
         numpy_arrays,
         pytest.param(torch_module, marks=needs_torch),
+        pytest.param(lambda: torch_module(fused=True), marks=needs_torch, id="fused"),
         pytest.param(jax_pytree, marks=needs_jax),
     ],
 )
 def test_a_step_in_the_middle_of_a_save(make, path, tmp_path):
     root, step = make()
+    # The thread that trains is there from the start.
+    threading.Thread(target=threading.Event().wait, args=[3], daemon=True).start()
     root.update(step=1, other=Meanwhile())
     manager = CheckpointManager(root, tmp_path / "run")
     save_weights(root, path)

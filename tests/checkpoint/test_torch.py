@@ -207,7 +207,9 @@ def test_slots_follow_their_parameters_into_another_order(path):
 def test_groups_in_another_order_are_refused(path):
     save_weights(train_heads(new_heads("ab", grouped=True)), path)
 
-    with pytest.raises(MismatchError, match="group 0 did not train model/b/weight"):
+    with pytest.raises(
+        MismatchError, match="group 0 that did not train model/b/weight"
+    ):
         load_weights(new_heads("ba", grouped=True), path)
 
 

@@ -14,6 +14,7 @@ import ckptstructs
 from ckptstructs import MismatchError
 from ckptstructs.containers.base import Container
 from ckptstructs.formats.opening import opened
+from tests.goldens import loops
 from tests.goldens.specimen import (
     FOLDER,
     MASK,
@@ -31,7 +32,14 @@ from tests.goldens.specimen import (
     write_run,
 )
 from tests.optional import tf
-from tests.support import REPOSITORY, assert_same, keras, needs_tensorflow, needs_torch
+from tests.support import (
+    REPOSITORY,
+    assert_same,
+    keras,
+    needs_jax,
+    needs_tensorflow,
+    needs_torch,
+)
 from tests.teams.jobs import value_of
 
 pytestmark = pytest.mark.stack
@@ -243,3 +251,35 @@ def test_a_runs_folder_in_mid_epoch(written_on, version, tmp_path):
     assert model.history.history["loss"] == pytest.approx(
         whole.history.history["loss"][1:]
     )
+
+
+@needs_torch
+@pytest.mark.parametrize("version", ["v2", "v3"])
+def test_a_torch_run_that_was_saved_through_wrappers(version):
+    from tests.torch_state.specimens import plain
+
+    run, saved = loops.torch_run(1), loops.torch_run(0)
+    ckptstructs.CheckpointManager(run, loops.FOLDER / f"{version}-torch").restore()
+
+    for name in saved:
+        assert plain(run[name].state_dict()) == plain(saved[name].state_dict())
+
+
+@needs_torch
+def test_tensors_in_parts():
+    from tests.torch_state.specimens import plain
+
+    ckptstructs.load_weights(
+        root := loops.torch_tensors(1), loops.FOLDER / "v3-tensors"
+    )
+
+    assert plain(root) == plain(loops.torch_tensors(0))
+
+
+@needs_jax
+@pytest.mark.parametrize("version", ["v2", "v3"])
+def test_a_jax_run(version):
+    pytest.importorskip("flax")
+    ckptstructs.load_weights(run := loops.jax_run(1), loops.FOLDER / f"{version}-jax")
+
+    assert repr(run) == repr(loops.jax_run(0))

@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+import enum
 import functools
 import io
 import os
@@ -23,7 +24,14 @@ from ckptstructs import (
 from ckptstructs.live.structures import Structure
 from tests.live.trees import Frozen, Holder, Progress, Transition, described
 from tests.optional import tf
-from tests.support import Variable, keras, needs_jax, needs_tensorflow, ones
+from tests.support import (
+    Variable,
+    keras,
+    needs_jax,
+    needs_tensorflow,
+    needs_torch,
+    ones,
+)
 
 
 def round_trip(source, target, path, **options):
@@ -405,7 +413,7 @@ def test_a_root_that_cannot_change_is_filled_or_refused(path):
     round_trip((np.ones(2), "name"), (array, "name"), path)
     assert array.all()
 
-    with pytest.raises(MismatchError, match="Put it in a dict"):
+    with pytest.raises(MismatchError, match="Put the root in a dict"):
         round_trip((np.full(2, 5.0), 1), (array, 0), path)
     assert array.tolist() == [1, 1]
 
@@ -433,3 +441,95 @@ def test_a_tuple_is_rebuilt_once(path, monkeypatch):
     round_trip({"row": (np.ones(1), *range(200))}, target, path)
 
     assert (target["row"][-1], len(rebuilt)) == (199, 1)
+
+
+@pytest.mark.parametrize(
+    ("saved", "fresh"),
+    [({0: 3, 1: 2}, {False: 0, True: 0}), ({1.0: [1, 2]}, {1: []}), ({0: 5}, {0.0: 0})],
+)
+def test_keys_that_are_equal_but_of_another_type(saved, fresh, path):
+    round_trip({"x": saved}, root := {"x": dict(fresh)}, path)
+
+    assert repr(root["x"]) == repr(saved)
+
+
+class History(dict):
+    def __setitem__(self, key, value):
+        self.setdefault(key, []).append(value)
+
+
+class Doubling(collections.UserList):
+    def __setitem__(self, at, value):
+        super().__setitem__(at, value * 2)
+
+
+class Mirroring(dict):
+    def __setitem__(self, key, value):
+        super().__setitem__(key, value)
+        setattr(self, key, value)
+
+
+@pytest.mark.parametrize("is_there", [True, False])
+def test_a_subclass_is_filled_without_its_own_code(is_there, path):
+    saved = {"log": History(), "items": Doubling([1]), "mirror": Mirroring()}
+    saved["log"]["loss"] = saved["mirror"]["rate"] = 2
+    fresh = {name: type(value)() if is_there else None for name, value in saved.items()}
+    round_trip(saved, fresh, path)
+
+    assert fresh == {"log": {"loss": [2]}, "items": [1], "mirror": {"rate": 2}}
+    assert fresh["mirror"].rate == 2
+
+
+def test_of_two_enums_with_one_name_the_roots_own_is_meant(path):
+    def make():
+        class Phase(enum.Enum):
+            FIRST, LAST = 1, 2
+
+        return Phase
+
+    own, _twin = make(), make()
+    root = {"now": own.FIRST, "past": []}
+    round_trip({"now": own.LAST, "past": [own.LAST]}, root, path)
+
+    assert root == {"now": own.LAST, "past": [own.LAST]}
+    with pytest.raises(MismatchError, match="2 classes have that name"):
+        load_weights({"now": None, "past": []}, path)
+
+
+@dataclasses.dataclass
+class Activated:
+    size: int
+    function: object = abs
+
+
+def test_a_function_is_not_replaced_by_its_fields_default(path):
+    round_trip({"a": Activated(1)}, root := {"a": None}, path)
+    assert root["a"] == Activated(1)
+
+    with pytest.raises(MismatchError, match="whose function was a function"):
+        round_trip({"a": Activated(1, len)}, {"a": None}, path)
+
+
+@pytest.mark.skipif(np.__version__ < "2", reason="NumPy 1 cannot set a seed sequence")
+def test_a_generator_spawns_on_as_the_saved_one_does(path):
+    saved, fresh = np.random.default_rng(1), np.random.default_rng(2)
+    saved.spawn(2)
+    round_trip({"rng": saved}, {"rng": fresh}, path)
+
+    assert fresh.spawn(1)[0].random() == saved.spawn(1)[0].random()
+
+
+@pytest.mark.parametrize("fresh", [[], [0]])
+def test_a_skipped_item_does_not_move_the_later_ones(fresh, path):
+    with pytest.raises(MismatchError, match="no item 1 to keep"):
+        round_trip({"x": [1, 2, 3], "k": 1}, {"x": fresh, "k": 0}, path, skip="x/1")
+
+
+@needs_torch
+def test_a_numpy_array_and_a_tensor_in_one_memory_take_two_values(path):
+    import torch
+
+    root = {"a": (zeros := np.zeros(2)), "b": torch.from_numpy(zeros)}
+    round_trip({"a": np.ones(2), "b": torch.full((2,), 3.0).double()}, root, path)
+
+    assert (root["a"].tolist(), root["b"].tolist()) == ([1, 1], [3, 3])

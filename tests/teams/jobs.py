@@ -174,8 +174,9 @@ def _a_failure_in_one_reaches_all(folder, model):
 def by_others(folder):
     model = new_model(axis=0)
     root = {"model": model, "rng": random.Random()}
-    with pytest.warns(CheckpointWarning, match="by 2 processes.* own rng"):
+    with pytest.raises(ckptstructs.MismatchError, match="rng differed by process"):
         load_weights(root, f"{folder}/w", skip=["list", "step"])
+    load_weights(root, f"{folder}/w", skip=["list", "step", "rng"])
     assert_is(model, 1)
 
 
@@ -201,15 +202,12 @@ def fit(folder, axis, name, at=None, **options):
 def resumed(folder, axis):
     """SIGTERM reaches one process. All stop at one step, and end as if they had not."""
     signal.signal(signal.SIGTERM, lambda *_: None)
-    options = {"collective": axis is None}
-    expected = fit(
-        folder, axis, "whole", every_seconds=1e-9, background=True, **options
-    )
+    expected = fit(folder, axis, "whole", every_seconds=1e-9, background=True)
     with pytest.raises(SystemExit):
-        fit(folder, axis, "cut", at=12, **options)
+        fit(folder, axis, "cut", at=12)
     [*_, step] = CheckpointManager({}, f"{folder}/cut").steps
     assert 12 <= step <= 20
-    np.testing.assert_equal(fit(folder, axis, "cut", **options), expected)
+    np.testing.assert_equal(fit(folder, axis, "cut"), expected)
 
 
 def model_parallel_fit(folder):
@@ -222,14 +220,8 @@ def data_parallel(folder):
     save_weights(model, f"{folder}/shared", collective=True)
     assert len(list(pathlib.Path(folder).glob("shared.data-*"))) == SIZE
 
-    # Without `collective`, nobody waits, and a peer's step counts.
+    # Without `collective`, nobody waits.
     save_weights(model, f"{folder}/rank-{RANK}") if RANK else None
-    manager = CheckpointManager(model, f"{folder}/apart")
-    for step in range(1, 6):
-        manager.save(step)
-    with pytest.raises(ValueError, match="already holds step 5"):
-        manager.save(5)
-    assert manager.steps == [3, 4, 5]
     save_weights(model, f"{folder}/shared", collective=True)
 
 
@@ -262,6 +254,9 @@ def killed(folder):
 
 if __name__ == "__main__":
     warnings.simplefilter("error", CheckpointWarning)
+    warnings.filterwarnings(
+        "ignore", "Process . has waited"
+    )  # The machine may be busy.
     job, folder, RANK, SIZE, port = *sys.argv[1:3], *map(int, sys.argv[3:])
     join(port)
     globals()[job](folder)

@@ -1,4 +1,4 @@
-"""Keras variables on JAX. Arrays never change, so a load replaces them."""
+"""JAX's arrays, and Keras variables on JAX. Arrays never change, so a load replaces them."""
 
 import functools
 import itertools
@@ -26,6 +26,8 @@ from ckptstructs.live.leaves import (
 )
 from ckptstructs.live.sharded import ShardedBackend, Share
 
+_ARRAYS = (jax.Array, jax.ShapeDtypeStruct)
+_WEAK = "jax weak"
 # On a CPU, JAX takes over memory that is aligned to this, and copies any other.
 _ALIGNMENT = 64
 # Smaller arrays share one allocation, which lasts as long as any of them does.
@@ -71,14 +73,18 @@ class _Jax(Backend):
                 if has_own_assign(variable):
                     variable.assign(value)
                 else:  # `assign` would undo a sharding set by hand.
-                    variable._value = value
+                    variable._value = _weak_if_it_was(value, variable)
 
         return Incoming(arrays, assign)
 
     def keep(self, variables: Sequence[Any]) -> Action:
         on_host, others = [], []
         for variable in variables:
-            if _is_alone_on_cpus() or _is_on_cpus(variable._value.sharding):
+            if (
+                _is_alone_on_cpus()
+                or _is_placeholder(variable._value)
+                or _is_on_cpus(variable._value.sharding)
+            ):
                 on_host.append((variable, variable._value))
             else:
                 others.append(variable)
@@ -100,7 +106,7 @@ class _Global(ShardedBackend):
     watch = staticmethod(_watch)
 
     def share(self, variable: Any) -> Share:
-        return _layout(variable._value.sharding, variable._value.shape)[0]
+        return _layout(sharding_of(variable._value), variable._value.shape)[0]
 
     def read_regions(self, variable: Any, wanted: Sequence[Region]) -> list[Array]:
         value = variable._value
@@ -112,7 +118,7 @@ class _Global(ShardedBackend):
         return _JAX.read([ArrayLeaf(held[region]) for region in wanted])
 
     def receive_share(self, variable: Any) -> Incoming:
-        sharding, shape = variable._value.sharding, variable._value.shape
+        sharding, shape = sharding_of(variable._value), variable._value.shape
         share, region_of = _layout(sharding, shape)
         dtype = dtype_of(variable)
         specs = [Spec(dtype, regions.shape_of(region)) for region in share]
@@ -125,12 +131,19 @@ class _Global(ShardedBackend):
                 unused.pop(r) if r in unused else arrays[r].copy()
                 for r in region_of.values()
             ]
-            places = [(jax.sharding.SingleDeviceSharding(d), True) for d in region_of]
-            variable._value = jax.make_array_from_single_device_arrays(
-                shape, sharding, _put(parts, places)
+            alone = functools.partial(
+                jax.sharding.SingleDeviceSharding, memory_kind=sharding.memory_kind
             )
+            value = jax.make_array_from_single_device_arrays(
+                shape, sharding, _put(parts, [(alone(d), True) for d in region_of])
+            )
+            variable._value = _weak_if_it_was(value, variable)
 
         return Incoming(list(arrays.values()), assign)
+
+    def keep(self, variables: Sequence[Any]) -> Action:
+        # A placeholder's structure is given it back.
+        return super().keep([v for v in variables if not _is_placeholder(v._value)])
 
 
 @functools.lru_cache(maxsize=1024)
@@ -161,14 +174,56 @@ _JAX, _GLOBAL = _Jax(), _Global()
 def backend_for(variable: Any) -> Backend | None:
     value = variable._value
     dtype = dtypes.named(variable._dtype).numpy
-    if not (isinstance(value, jax.Array) and value.dtype == dtype):
+    if not (isinstance(value, _ARRAYS) and value.dtype == dtype):
         return None
-    return _JAX if _is_alone_on_cpus() or value.is_fully_addressable else _GLOBAL
+    is_here = _is_alone_on_cpus() or sharding_of(value).is_fully_addressable
+    return _JAX if is_here else _GLOBAL
+
+
+def _is_placeholder(value: Any) -> bool:
+    return isinstance(value, jax.ShapeDtypeStruct)
+
+
+def placeholder_like(like: Any, spec: Spec) -> Any:
+    return jax.ShapeDtypeStruct(
+        spec.shape, spec.dtype.numpy, sharding=sharding_of(like)
+    )
+
+
+def sharding_of(value: Any) -> Any:
+    """Also of a placeholder, which may name none, or one on a mesh with no devices."""
+    return _place_of(value)[0]
+
+
+def _weak_if_it_was(value: Any, variable: Any) -> Any:
+    """A weak array gives way to the other operand's type, as a Python number does."""
+    if type(variable) is not ArrayLeaf:
+        return value
+    sort = str((variable.stored.form or {}).get("of"))
+    is_weak = (
+        sort == _WEAK if sort.startswith("jax") else sort_of(variable.array) == _WEAK
+    )
+    return _weakened(value) if is_weak else value
+
+
+def sort_of(value: Any) -> str:
+    return _WEAK if getattr(value, "weak_type", False) else "jax"
+
+
+def _weakened(value: Any) -> Any:
+    convert = jax.lax.convert_element_type_p.bind
+    weak = convert(value, new_dtype=value.dtype, weak_type=True, sharding=None)
+    # An operation's result is in the device's own memory.
+    return (
+        weak
+        if weak.sharding == value.sharding
+        else jax.device_put(weak, value.sharding)
+    )
 
 
 def to_numpy(value: Any) -> tuple[str, Array]:
     """What sort of array it is, and its values. A random key is of its generator's sort."""
-    sort = "jax"
+    sort = sort_of(value)
     if _is_key(value):
         sort = f"jax key {jax.random.key_impl(value)}"
         value = jax.random.key_data(value)
@@ -189,15 +244,17 @@ def from_numpy(sort: str, array: Array, like: Any) -> Any:
         raise DoesNotFitError(f"{reason}. Set jax_enable_x64")
     if isinstance(like, jax.Array) and _is_key(like):
         like = jax.random.key_data(like)
-    if isinstance(like, jax.Array) and (
-        like.shape == array.shape or len(like.devices()) == 1
+    if isinstance(like, _ARRAYS) and (
+        like.shape == array.shape[: like.ndim if _is_key(like) else None]
+        or len(sharding_of(like).device_set) == 1
     ):
         array = array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
         [value] = _put([array], [_place_of(like)])
     else:
         value = jax.device_put(array)
-    generator = sort.removeprefix("jax key ")
-    return value if sort == "jax" else jax.random.wrap_key_data(value, impl=generator)
+    if generator := sort.partition(" key ")[2]:
+        return jax.random.wrap_key_data(value, impl=generator)
+    return _weakened(value) if sort == _WEAK else value
 
 
 def _is_key(value: Any) -> bool:
@@ -227,7 +284,13 @@ def _twin(value: Any) -> Any:
 
 
 def _place_of(value: Any) -> _Place:
-    return value.sharding, value._committed
+    sharding = value.sharding
+    if not _is_placeholder(value):
+        return sharding, value._committed
+    if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
+        mesh = jax.sharding.get_mesh()
+        sharding = None if mesh.empty else sharding.update(mesh=mesh)
+    return (sharding, True) if sharding else (jax.device_put(0).sharding, False)
 
 
 def _aligned(specs: Sequence[Spec]) -> list[Array]:
@@ -274,7 +337,12 @@ def _put_at(arrays: Sequence[Array], place: _Place) -> Any:
             for array in arrays
         ]
     [device] = devices = list(sharding.device_set)
-    if _put_directly and type(sharding) is jax.sharding.SingleDeviceSharding:
+    is_usual = sharding.memory_kind == device.default_memory().kind
+    if (
+        _put_directly
+        and is_usual
+        and type(sharding) is jax.sharding.SingleDeviceSharding
+    ):
         return [
             _put_directly(
                 _abstract(a.shape, a.dtype), sharding, [a], devices, is_committed

@@ -6,16 +6,26 @@ import sys
 from typing import Any
 
 from ckptstructs.adapters.imported import is_instance
-from ckptstructs.adapters.python.structures import RECORDS, Records
+from ckptstructs.adapters.python.own_state import add_own_state
+from ckptstructs.adapters.python.structures import RECORDS, Records, own_settings
 from ckptstructs.graph import forms
-from ckptstructs.graph.dtypes import Array
+from ckptstructs.graph.dtypes import Array, Spec
 from ckptstructs.graph.forms import Form
+from ckptstructs.graph.nodes import Node
 from ckptstructs.live import descriptions
 from ckptstructs.live.descriptions import NOTHING, Decoder, class_name
-from ckptstructs.live.handlers import DoesNotFitError, Parts
+from ckptstructs.live.handlers import (
+    WEIGHTS,
+    Content,
+    DoesNotFitError,
+    Parts,
+    UnsavableError,
+    handler_for,
+)
 from ckptstructs.live.leaves import ArrayHandler, ArrayLeaf, Backend
 from ckptstructs.live.slots import Members
 from ckptstructs.live.structures import key_name
+from ckptstructs.live.walk import Walk
 
 
 def _adapter() -> Any:
@@ -23,7 +33,7 @@ def _adapter() -> Any:
 
 
 class _Arrays(ArrayHandler):
-    tags = ("jax",)
+    tags: tuple[str, ...] = ("jax",)
 
     def claims(self, value: Any) -> bool:
         return is_instance(value, "jax", "Array")
@@ -39,10 +49,44 @@ class _Arrays(ArrayHandler):
         found: Backend = _adapter().backend_for(leaf)
         return found
 
+    def sort(self, array: Any) -> str:
+        return str(_adapter().sort_of(array))
+
     def is_sharded(self, array: Any) -> bool:
-        if array.is_fully_addressable:
+        sharding = _adapter().sharding_of(array)
+        if sharding.is_fully_addressable:
             return False
-        return not _adapter().is_whole_everywhere(array.sharding, array.shape)
+        return not _adapter().is_whole_everywhere(sharding, array.shape)
+
+    def spread_like(self, like: Any, spec: Spec) -> Any:
+        handler = handler_for(like)
+        if (
+            isinstance(handler, _Arrays)
+            and like.shape == spec.shape
+            and handler.is_dense(like)
+            and handler.is_sharded(like)
+        ):
+            return _adapter().placeholder_like(like, spec)
+        return None
+
+    def is_in_a_job(self) -> bool:
+        return bool(importlib.import_module("jax").process_count() > 1)
+
+
+class _Placeholders(_Arrays):
+    """Handles what `jax.eval_shape` gives: a place for a load to fill."""
+
+    tags = ()
+    without_values = "it is a ShapeDtypeStruct, which has no values"
+
+    def claims(self, value: Any) -> bool:
+        return is_instance(value, "jax", "ShapeDtypeStruct")
+
+    def has_values(self, array: Any) -> bool:
+        return False
+
+    def to_numpy(self, array: Any) -> tuple[str, Array]:
+        raise UnsavableError(self.without_values)
 
 
 def _flatten(node: Any) -> tuple[list[tuple[Any, Any]], Any]:
@@ -51,6 +95,15 @@ def _flatten(node: Any) -> tuple[list[tuple[Any, Any]], Any]:
         node, lambda part: part is not node
     )
     return found
+
+
+def _unflatten(cls: type, aux: Any, items: Members) -> Any:
+    util = sys.modules["jax"].tree_util
+    leaves = [util.tree_structure(0)] * len(items)
+    make = util.PyTreeDef.from_node_data_and_children
+    return make(util.default_registry, (cls, aux), leaves).unflatten(
+        m for _, m in items
+    )
 
 
 def _name_of(key: Any) -> str:
@@ -62,7 +115,7 @@ def _name_of(key: Any) -> str:
 class _Pytrees(Records):
     """Handles a class that has told JAX which of its parts are state, and which config."""
 
-    tags = ("pytree",)
+    tags: tuple[str, ...] = ("pytree",)
 
     def claims(self, value: Any) -> bool:
         tree_util = getattr(sys.modules.get("jax"), "tree_util", None)
@@ -87,12 +140,16 @@ class _Pytrees(Records):
         return dict(self.items(value)).keys() <= dict(RECORDS.items(value)).keys()
 
     def form(self, value: Any) -> dict[str, Any]:
-        """With a dataclass's static fields, for a root that has None in its place."""
-        form = {"type": "pytree", "class": class_name(value)}
+        """With what is static in it, for a root that has None in its place."""
+        form: dict[str, Any] = {"type": "pytree", "class": class_name(value)}
         if not dataclasses.is_dataclass(value):
-            return form
+            return {
+                **form,
+                "aux": descriptions.inline(_flatten(value)[1].node_data()[1]),
+            }
         names = dict(self.items(value))
         static = (both for both in RECORDS.items(value) if both[0] not in names)
+        form |= own_settings(value)
         return {**form, "static": {n: descriptions.inline(v) for n, v in static}}
 
     def remade(self, like: Any, members: Members) -> Any:
@@ -112,6 +169,9 @@ class _Pytrees(Records):
     def new(self, form: Form, items: Members, like: Any, decoder: Decoder) -> Any:
         if class_name(like)[1] == form["class"][1] and self.claims(like):
             return self._like(like, items)
+        if "aux" in form and repr(forms.SETTING) not in repr(form["aux"]):
+            cls = decoder.find_class(form["class"], like, lambda _: True)
+            return _unflatten(cls, decoder.decode(form["aux"], NOTHING), items)
         static = form.get("static", {"": forms.SETTING})
         made = {name: decoder.decode(part, NOTHING) for name, part in static.items()}
         try:
@@ -124,4 +184,39 @@ class _Pytrees(Records):
             ) from None
 
 
-HANDLERS = (_Pytrees(), _Arrays())
+class _NnxObjects(_Pytrees):
+    """Handles Flax's modules, optimizers and variables, which a loop holds by reference."""
+
+    tags = ()
+
+    def claims(self, value: Any) -> bool:
+        return is_instance(value, "flax.nnx", "Pytree", "Variable") and super().claims(
+            value
+        )
+
+    def attributes(self, value: Any) -> dict[str, Any]:
+        return {}
+
+    def is_mutable(self, value: Any) -> bool:
+        return True
+
+    def form(self, value: Any) -> dict[str, Any]:
+        return {"type": "pytree", "class": class_name(value)}
+
+    def content(self, value: Any, scan: Any) -> Content:
+        return Content(WEIGHTS, is_plain=False)
+
+    def visit(self, walk: Walk, node: Node, value: Any) -> None:
+        super().visit(walk, node, value)
+        add_own_state(walk, node, value)
+
+    def fill(self, value: Any, items: Members) -> None:
+        present = dict(self.items(value))
+        changed = [(name, new) for name, new in items if new is not present[name]]
+        if changed and is_instance(value, "flax.nnx", "Variable"):
+            value.update_from_state(self._like(value, items))
+        else:
+            super().fill(value, changed)
+
+
+HANDLERS = (_Pytrees(), _NnxObjects(), _Arrays(), _Placeholders())

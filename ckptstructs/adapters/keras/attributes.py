@@ -10,7 +10,8 @@ from ckptstructs.adapters.keras.classes import (
     is_variable,
 )
 from ckptstructs.adapters.tensorflow.handlers import tracked
-from ckptstructs.adapters.torch import handlers as of_torch
+from ckptstructs.adapters.torch import kinds as torch_kinds
+from ckptstructs.adapters.torch import modules as torch_modules
 from ckptstructs.live.handlers import (
     Parts,
     is_never_tracked,
@@ -54,8 +55,8 @@ def of(owner: Any, without: frozenset[str] = frozenset()) -> Parts:
         found = tracked(owner, is_optimizer=is_optimizer(owner))
         return only_tracked([part for part in found if part[0] not in without])
     attributes = vars(owner)
-    if of_torch.is_module(attributes):
-        registered = of_torch.registered(owner)
+    if torch_kinds.is_module(attributes):
+        registered = torch_modules.registered(owner)
         if not _BOOKKEEPING.issuperset(registered):
             attributes = registered | attributes
     return only_tracked(_picker(type(owner), tuple(attributes), without)(attributes))

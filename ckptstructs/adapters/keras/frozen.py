@@ -11,7 +11,8 @@ from ckptstructs.adapters.keras.layer_nodes import CONTAINERS, LAYERS, METRICS
 from ckptstructs.adapters.keras.optimizer_nodes import OPTIMIZERS
 from ckptstructs.adapters.keras.variables import VARIABLES
 from ckptstructs.adapters.tensorflow.handlers import TRACKABLES
-from ckptstructs.adapters.torch.handlers import MODULES, PARAMETERS
+from ckptstructs.adapters.torch.handlers import PARAMETERS
+from ckptstructs.adapters.torch.modules import MODULES
 from ckptstructs.graph.nodes import Node, OptimizerNode, VariableNode
 from ckptstructs.graph.traversal import reach
 from ckptstructs.live.leaves import (

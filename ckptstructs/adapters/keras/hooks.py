@@ -154,7 +154,7 @@ class OwnVariables(_Hooked):
         return found
 
     def adds_something(self) -> bool:
-        found = self._present()
+        found = self.live_value()
         return found is NOTHING or any(sort == "extra" for sort, _ in found.values())
 
     def _restore(self, state: dict[str, tuple[str, Any]]) -> None:
@@ -206,6 +206,6 @@ class Assets(_Hooked):
         return state
 
     def _restore(self, state: dict[str, bytes]) -> None:
-        if state == self._present():
+        if state == self.live_value():
             return  # Nothing that was traced with them goes stale.
         load_assets(self.owner, state.items())

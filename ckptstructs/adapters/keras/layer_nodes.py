@@ -18,7 +18,7 @@ from ckptstructs.adapters.keras.variables import short_name
 from ckptstructs.adapters.python.objects import SETTINGS
 from ckptstructs.adapters.python.own_state import add_own_state
 from ckptstructs.adapters.python.structures import Records
-from ckptstructs.adapters.torch import handlers as of_torch
+from ckptstructs.adapters.torch.modules import forest_of
 from ckptstructs.graph.nodes import LayerNode, Node, StackNode, VariableNode, free_name
 from ckptstructs.graph.roles import Role
 from ckptstructs.graph.traversal import reach
@@ -224,13 +224,13 @@ def _visit_wrapped_module(walk: Walk, node: LayerNode, wrapper: Any) -> None:
 
     Keras wraps a module when it is assigned. Paths leave the wrapper out, as the user did.
     """
-    parts = dict(tracked_parts(wrapper.module))
+    module = forest_of(walk).enter(node, wrapper.module)
+    parts = dict(tracked_parts(module))
     others = [
         p for p in tracked_parts(wrapper) if p[0] != "module" and p[0] not in parts
     ]
     walk.attach_all(node, [*parts.items(), *others])
-    add_own_state(walk, node, wrapper.module)
-    of_torch.add_extra_state(walk, node, wrapper.module)
+    add_own_state(walk, node, module)
     add_hooks(walk, node, wrapper)
 
 

@@ -75,9 +75,11 @@ class _Arrays(ArrayHandler):
         return self._backend
 
     def memory(self, array: Any) -> Hashable:
-        return id(array if array.base is None else array.base)
+        base = array.base if isinstance(array.base, np.ndarray) else array
+        # By its address, since a torch tensor may lie there too.
+        return "cpu", base.__array_interface__["data"][0]
 
-    def can_fill(self, array: Any) -> bool:
+    def can_fill(self, array: Any, holder: Any = None) -> bool:
         if not array.flags.writeable or array.base is None:
             return bool(array.flags.writeable)
         is_all_of_it = (

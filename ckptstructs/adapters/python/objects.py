@@ -118,8 +118,27 @@ class _Generators(Stateful):
             return ObjectState(value.getstate, value.setstate)
         bits = getattr(value, "bit_generator", value)
         return ObjectState(
-            lambda: bits.state, lambda state: setattr(bits, "state", state)
+            functools.partial(_state_of, bits), functools.partial(_set_state, bits)
         )
+
+
+def _seed_sequence(bits: Any) -> Any:
+    """What `spawn` draws from. Only from NumPy 2 on is it part of a generator's state."""
+    state = bits.__getstate__()
+    is_there = isinstance(state, tuple) and type(state[1]) is np.random.SeedSequence
+    return state[1] if is_there else None
+
+
+def _state_of(bits: Any) -> Any:
+    seeds = _seed_sequence(bits)
+    return {**bits.state, **({"seed_sequence": seeds.state} if seeds else {})}
+
+
+def _set_state(bits: Any, state: Any) -> None:
+    if (seeds := state.pop("seed_sequence", None)) and _seed_sequence(bits):
+        bits.__setstate__((state, np.random.SeedSequence(**seeds)))
+    else:
+        bits.state = state
 
 
 HANDLERS = (_Others(), SETTINGS, _Generators())

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import dataclasses
+import functools
 import types
 from collections import (
     Counter,
@@ -17,6 +18,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ckptstructs.adapters.imported import FRAMEWORKS
+from ckptstructs.adapters.torch.kinds import as_json, metadata_of
 from ckptstructs.graph import forms
 from ckptstructs.graph.forms import Form
 from ckptstructs.graph.nodes import Node
@@ -91,11 +93,19 @@ class _Collections(Structure):
         return found
 
     def form(self, value: Any) -> dict[str, Any]:
-        base = next(
+        named = {"class": class_name(value)} if self._is_subclass(value) else {}
+        return {"type": self._base(value).__name__, **named}
+
+    def _base(self, value: Any) -> Any:
+        return next(
             (cls for cls in self.bases if isinstance(value, cls)), self.bases[-1]
         )
-        named = {"class": class_name(value)} if self._is_subclass(value) else {}
-        return {"type": base.__name__, **named}
+
+    def _raw(self, value: Any) -> tuple[Any, Any]:
+        """A class, and what its methods change the items in without any code of a subclass."""
+        if isinstance(value, self.wrappers):
+            return type(value.data), value.data
+        return self._base(value) if self._is_subclass(value) else type(value), value
 
     def _class(self, form: Form, like: Any, decoder: Decoder) -> Any:
         base = self._by_tag[form["type"]]
@@ -135,6 +145,8 @@ class _Dicts(_Collections):
             form["factory"] = factory.__name__ if is_known else forms.SETTING
         if "class" in form and getattr(value, "__dict__", None) is value:
             form["is_own_dict"] = True
+        if type(value) is OrderedDict and (versions := metadata_of(value)):
+            form["metadata"] = as_json(versions)
         return form
 
     def is_mutable(self, value: Any) -> bool:
@@ -153,6 +165,8 @@ class _Dicts(_Collections):
             is_kept = factory == forms.SETTING
             factory = like.default_factory if is_kept else _FACTORIES[factory]
         made = self._blank(form, like, decoder, *filter(None, [factory]))
+        if "metadata" in form:
+            made._metadata = OrderedDict(as_json(form["metadata"]))
         if form.get("is_own_dict"):
             object.__setattr__(made, "__dict__", made)
         return made
@@ -163,16 +177,31 @@ class _Dicts(_Collections):
             if own is not key and (type(own) is not type(key) or own != key):
                 break
             kept += 1
-        for key in list(value)[kept:]:
-            del value[key]
+        (cls, raw), gone = self._raw(value), list(value)[kept:]
+        for key in gone:
+            cls.__delitem__(raw, key)
         for key, member in items:
-            value[key] = member
+            cls.__setitem__(raw, key, member)
+        if self._is_subclass(value) and _mirrors_its_items(value.__class__):
+            for key in gone:
+                vars(value).pop(key, None)
+            vars(value).update(items)
 
     def stand_in(self, value: Any) -> Any:
         factory = value.default_factory if isinstance(value, defaultdict) else None
         with contextlib.suppress(Exception):
             return factory() if factory else NOTHING
         return NOTHING
+
+
+@functools.cache
+def _mirrors_its_items(cls: Any) -> bool:
+    """Whether setting an item of such a dict sets an attribute too, as in an `EasyDict`."""
+    with contextlib.suppress(Exception):
+        probe = cls.__new__(cls)
+        probe["key"] = cls
+        return vars(probe).get("key") is cls
+    return False
 
 
 class _Sequences(_Collections):
@@ -222,7 +251,8 @@ class _Sequences(_Collections):
             deque.clear(value)
             deque.extend(value, members)
         else:
-            value[:] = members
+            cls, raw = self._raw(value)
+            cls.__setitem__(raw, slice(None), members)
 
     def objection(self, value: Any, new: Any) -> str | None:
         most = value.maxlen if isinstance(value, deque) else None
@@ -316,7 +346,7 @@ class Records(Structure):
         return {n: v for n, v in _attributes(value).items() if n not in fields}
 
     def form(self, value: Any) -> dict[str, Any]:
-        return {"type": "record", "class": class_name(value)}
+        return {"type": "record", "class": class_name(value), **own_settings(value)}
 
     def is_mutable(self, value: Any) -> bool:
         settings = getattr(type(value), "__dataclass_params__", None)
@@ -337,8 +367,13 @@ class Records(Structure):
             if fields is None or not given.keys() <= set(fields):
                 return False
             absent = (name for name in fields if name not in given)
-            return all(_is_setting(_default(cls, name)) for name in absent)
+            return all(name in _default_settings(cls) for name in absent)
 
+        if own := [n for n in form.get("own_settings", ()) if n not in given]:
+            raise DoesNotFitError(
+                f"has a {form['class'][1]} in the file whose {own[0]} was a function or the "
+                "like, which is not saved. Give the root one there"
+            )
         cls = decoder.find_class(form["class"], like, fits)
         values = {
             n: given[n] if n in given else _default(cls, n)
@@ -362,8 +397,19 @@ def _default(cls: Any, name: str) -> Any:
     return cls.__dataclass_fields__[name].default
 
 
-def _is_setting(value: Any) -> bool:
-    return not Scan()(value).size
+@functools.lru_cache(maxsize=256)
+def _default_settings(cls: Any) -> dict[str, Any]:
+    defaults = {name: _default(cls, name) for name in fields_of(cls) or ()}
+    return {name: value for name, value in defaults.items() if not Scan()(value).size}
+
+
+def own_settings(record: Any) -> dict[str, Any]:
+    """For its form: the fields for which the class's default function would be wrong."""
+    defaults = _default_settings(record.__class__).items()
+    names = [
+        name for name, default in defaults if getattr(record, name, None) is not default
+    ]
+    return {"own_settings": names} if names else {}
 
 
 class _Untyped(Structure):

@@ -100,5 +100,6 @@ def backend_for(variable: Any) -> Backend | None:
 
 @contextlib.contextmanager
 def _on_cpu() -> Iterator[None]:
-    with ops.eagerly(), tf.device("CPU:0"):
+    # The default device may be another task's, whose memory is not ours to fill.
+    with ops.eagerly(), tf.device(None), tf.device("CPU:0"):
         yield

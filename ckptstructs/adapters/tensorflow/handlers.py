@@ -7,7 +7,7 @@ from typing import Any
 from ckptstructs.adapters.imported import is_tensorflows
 from ckptstructs.adapters.keras.classes import generation_of
 from ckptstructs.adapters.python.own_state import add_own_state
-from ckptstructs.adapters.torch.handlers import MODULES
+from ckptstructs.adapters.torch.modules import MODULES
 from ckptstructs.graph.dtypes import Array
 from ckptstructs.graph.nodes import Node
 from ckptstructs.live.handlers import UNTRACKED_TYPES, Handler, Parts, handler_for
@@ -48,6 +48,7 @@ class _Trackables(Handler):
     def claims(self, value: Any) -> bool:
         return is_tensorflows(value, "__internal__.tracking.Trackable") and not (
             is_tensorflows(value, "types.experimental.Callable")
+            or isinstance(value, tuple)
         )
 
     def parts(self, value: Any) -> Parts:

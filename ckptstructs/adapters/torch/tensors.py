@@ -1,13 +1,17 @@
 """The variables of torch. Optimizers hold the very tensors, so a load fills those."""
 
 import functools
+import importlib
+import math
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from ckptstructs.adapters.keras.variables import dtype_of, has_own_assign
-from ckptstructs.adapters.torch.handlers import is_distributed_tensor
+from ckptstructs.adapters.torch import devices, kinds
 from ckptstructs.errors import CheckpointError
 from ckptstructs.graph import dtypes, regions
 from ckptstructs.graph.dtypes import Array, DType, Shape, Spec
@@ -24,16 +28,30 @@ from ckptstructs.live.sharded import ShardedBackend, Share
 
 # NumPy and torch do not share the other floats, so those cross as integers.
 _SHARED_FLOATS = (torch.float16, torch.float32, torch.float64)
-_INTEGERS = {1: torch.int8, 2: torch.int16}
+_SAMPLED_VALUES = 16
 
 
 def _watch(variables: Sequence[Any]) -> Callable[[], list[int]]:
-    """torch counts the writes to each tensor, but for one made in inference mode."""
     tensors = [variable._value for variable in variables]
-    counted = [
-        (n, t, t._version) for n, t in enumerate(tensors) if not t.is_inference()
-    ]
-    return lambda: [n for n, tensor, version in counted if tensor._version != version]
+    is_alone = threading.active_count() == 1
+
+    def signs(tensor: Any) -> tuple[int, bytes]:
+        # A fused optimizer's writes are not counted, nor are those in inference mode.
+        count = 0 if tensor.is_inference() else tensor._version
+        return count, b"" if is_alone else _sample(tensor)
+
+    before = list(map(signs, tensors))
+    return lambda: [n for n, tensor in enumerate(tensors) if signs(tensor) != before[n]]
+
+
+def _sample(tensor: Any) -> bytes:
+    """A few of its values, evenly spaced."""
+    tensor = getattr(tensor, "_local_tensor", tensor)
+    if tensor.device.type in ("lazy", "xla") or not tensor.is_contiguous():
+        return b""
+    return to_numpy(
+        tensor.detach().view(-1)[:: tensor.numel() // _SAMPLED_VALUES + 1]
+    ).tobytes()
 
 
 class _Torch(Backend):
@@ -94,8 +112,14 @@ class _Replaced(_Torch):
 
         def assign() -> None:
             for variable, array in zip(variables, arrays, strict=True):
-                if array.tobytes() != to_numpy(variable._value).tobytes():
-                    variable._value = from_numpy(array, variable._value)
+                old = variable._value
+                if old.is_meta or array.tobytes() != to_numpy(old).tobytes():
+                    where = str((variable.stored.form or {}).get("of")).partition(
+                        " on "
+                    )[2]
+                    variable._value = from_numpy(
+                        array, old, f"torch on {where or 'cpu'}"
+                    )
 
         return Incoming(arrays, assign)
 
@@ -106,6 +130,67 @@ class _Replaced(_Torch):
         return list  # Its structure is given the old tensor back.
 
 
+class _Unallocated(Backend):
+    """Gives a lazy tensor, or one on the meta device, its memory. It stays the same object."""
+
+    def read(self, variables: Sequence[Any]) -> list[Array]:
+        raise CheckpointError(
+            "A lazy tensor, or one on the meta device, has no values yet."
+        )
+
+    def receive(self, variables: Sequence[Any], specs: Sequence[Spec]) -> Incoming:
+        made = [
+            torch.empty(spec.shape, dtype=variable._value.dtype, device="cpu")
+            for variable, spec in zip(variables, specs, strict=True)
+        ]
+
+        def assign() -> None:
+            for variable, values in zip(variables, made, strict=True):
+                tensor = variable._value
+                saved_on = devices.named(variable.stored.facts.get("device", "cpu"))
+                if kinds.is_lazy(tensor):
+                    tensor.materialize((0,))
+                _become(
+                    tensor, values.to(saved_on if tensor.is_meta else tensor.device)
+                )
+
+        arrays = [_as_array(t, spec.dtype) for t, spec in zip(made, specs, strict=True)]
+        return Incoming(arrays, assign)
+
+    def keep(self, variables: Sequence[Any]) -> Action:
+        kept = [
+            (
+                v._value,
+                type(v._value),
+                (0,) if v._shape is None else v._shape,
+                v._value.device,
+            )
+            for v in variables
+        ]
+
+        def restore() -> None:
+            for tensor, cls, shape, device in kept:
+                if not kinds.is_lazy(tensor):
+                    _become(
+                        tensor, torch.empty(shape, dtype=tensor.dtype, device=device)
+                    )
+                    tensor.__class__ = cls
+
+        return restore
+
+    def runs_own_code(self, variable: Any) -> bool:
+        return True  # So that it comes first: an optimizer's slots follow its device.
+
+
+def _become(tensor: Any, values: Any) -> None:
+    if tensor.device == values.device:
+        tensor.data = values
+    else:  # `swap_tensors` refuses those of an RNN, which has weak references to them.
+        torch._C._swap_tensor_impl(
+            tensor, values.detach().requires_grad_(tensor.requires_grad)
+        )
+
+
 class _Distributed(ShardedBackend):
     """A `DTensor`. Its local part is filled in place."""
 
@@ -113,14 +198,36 @@ class _Distributed(ShardedBackend):
 
     def share(self, variable: Any) -> Share:
         tensor = variable._value
-        return _share(tensor.device_mesh, tuple(tensor.placements), tuple(tensor.shape))
+        if tensor.is_meta:
+            raise CheckpointError(
+                "A DTensor on the meta device has no memory to load into. Call to_empty first."
+            )
+        share = _share(
+            tensor.device_mesh, tuple(tensor.placements), tuple(tensor.shape)
+        )
+        if tensor.numel() and any(
+            regions.shape_of(r) != tensor._local_tensor.shape for r in share
+        ):
+            raise CheckpointError(
+                f"A DTensor's local part is not the block that {tensor.placements} make."
+            )
+        return share
+
+    def knows_all_holders(self, variable: Any) -> bool:
+        mesh = variable._value.device_mesh
+        return bool(mesh.size() == torch.distributed.get_world_size())
 
     def read_regions(self, variable: Any, wanted: Sequence[Region]) -> list[Array]:
-        return _TORCH.read([ArrayLeaf(variable._value._local_tensor) for _ in wanted])
+        arrays = _TORCH.read([ArrayLeaf(variable._value._local_tensor) for _ in wanted])
+        return [
+            a.reshape(regions.shape_of(r)) for a, r in zip(arrays, wanted, strict=True)
+        ]
 
     def receive_share(self, variable: Any) -> Incoming:
         shapes = map(regions.shape_of, self.share(variable))
         specs = [Spec(dtype_of(variable), shape) for shape in shapes]
+        if not variable._value.numel():
+            return Incoming([spec.empty() for spec in specs], list)
         return _TORCH.receive(
             [ArrayLeaf(variable._value._local_tensor) for _ in specs], specs
         )
@@ -131,33 +238,76 @@ def _share(mesh: Any, placements: tuple[Any, ...], shape: Shape) -> Share:
     """Each axis of the mesh cuts what the earlier ones left, as `torch.chunk` does."""
     if (coordinates := mesh.get_coordinate()) is None:
         return {}
-    region, holders = list(regions.whole(shape)), []
-    for size, at, placement in zip(mesh.shape, coordinates, placements, strict=True):
-        holders.append(slice(None) if placement.is_replicate() else at)
-        if type(placement).__name__ == "Shard":
-            start, end = region[placement.dim]
-            step = -((start - end) // size)
-            region[placement.dim] = (
-                min(start + at * step, end),
-                min(start + (at + 1) * step, end),
-            )
-        elif not placement.is_replicate():
-            raise CheckpointError(
-                f"A DTensor must be sharded or replicated, not {placement!r}."
-            )
-    if 0 in regions.shape_of(tuple(region)) and 0 not in shape:
+    if 0 in shape:
+        return {regions.whole(shape): tuple(sorted(mesh.mesh.flatten().tolist()))}
+    region = list(regions.whole(shape))
+    axes = list(zip(mesh.shape, coordinates, placements, strict=True))
+    holders = tuple(slice(None) if p.is_replicate() else at for _, at, p in axes)
+    # With tensor parallelism, FSDP's axis comes first in the mesh, and yet cuts last.
+    for size, at, placement in sorted(axes, key=lambda axis: _stride(axis[2]) > 1):
+        if placement.is_replicate():
+            continue
+        _require_blocks(placement, axes)
+        start, end = region[placement.dim]
+        step = -((start - end) // size)
+        region[placement.dim] = (
+            min(start + at * step, end),
+            min(start + (at + 1) * step, end),
+        )
+    if 0 in regions.shape_of(tuple(region)):
         return {}
-    return {tuple(region): tuple(sorted(mesh.mesh[tuple(holders)].flatten().tolist()))}
+    return {tuple(region): tuple(sorted(mesh.mesh[holders].flatten().tolist()))}
+
+
+def _stride(placement: Any) -> int:
+    return int(getattr(placement, "split_factor", 1))
+
+
+def _require_blocks(placement: Any, axes: list[tuple[int, int, Any]]) -> None:
+    """Raises unless each process holds one block of the tensor."""
+    if hasattr(placement, "dim"):
+        cuts = (
+            n
+            for n, _, p in axes
+            if _stride(p) == 1 and getattr(p, "dim", None) == placement.dim
+        )
+        if _stride(placement) in (1, math.prod(cuts)):
+            return
+    raise CheckpointError(
+        f"A DTensor must be sharded in blocks or replicated, not {placement!r}."
+    )
+
+
+def spread_like(like: Any, spec: Spec) -> Any:
+    """An array of another shape is sharded along the axes that it has in common with `like`."""
+    dtype = getattr(torch, spec.dtype.name)
+    if spec.shape == like.shape:
+        return torch.empty_like(like.detach(), dtype=dtype)
+    if len(spec.shape) != like.ndim:
+        return None
+    made = importlib.import_module("torch.distributed.tensor")
+    placements = [
+        p
+        if p.is_shard() and spec.shape[p.dim] == like.shape[p.dim]
+        else made.Replicate()
+        for p in like.placements
+    ]
+    return made.empty(
+        spec.shape, dtype=dtype, device_mesh=like.device_mesh, placements=placements
+    )
 
 
 _TORCH, _REPLACED, _DISTRIBUTED = _Torch(), _Replaced(), _Distributed()
+_UNALLOCATED = _Unallocated()
 
 
 def backend_for(variable: Any) -> Backend | None:
-    if is_distributed_tensor(variable._value):
+    if kinds.is_distributed(variable._value):
         return _DISTRIBUTED
     if type(variable) is ArrayLeaf:
-        return _TORCH if variable.is_filled else _REPLACED
+        if not variable.is_filled:
+            return _REPLACED
+        return _TORCH if variable.handler.has_values(variable.array) else _UNALLOCATED
     value = variable._value
     is_usual = (
         type(value) in (torch.nn.Parameter, torch.Tensor)
@@ -183,10 +333,12 @@ def to_numpy(tensor: Any) -> Array:
 _VIEW_OF_NOTHING_ELSE = torch.zeros(1, device="cpu")[:]
 
 
-def can_fill(tensor: Any) -> bool:
+def can_fill(tensor: Any, is_view_meant: bool) -> bool:
     """Whether it may be written to, and is all of some memory that no other data is in."""
     if tensor.grad_fn or tensor.is_inference() or tensor.is_conj() or tensor.is_neg():
         return False
+    if is_view_meant and 0 not in tensor.stride():
+        return True
     if tensor.device.type not in ("lazy", "xla") and (
         tensor.untyped_storage().nbytes() != tensor.nbytes
         or (0 in tensor.stride() and tensor.numel() > 1)
@@ -199,21 +351,58 @@ def can_fill(tensor: Any) -> bool:
     )
 
 
+def overlap(one: Any, other: Any) -> bool:
+    """Whether the spans of two tensors in one storage meet."""
+    spans = []
+    for tensor in (one, other):
+        tensor = getattr(tensor, "_local_tensor", tensor)
+        last = sum(
+            (n - 1) * step
+            for n, step in zip(tensor.shape, tensor.stride(), strict=True)
+        )
+        first = tensor.storage_offset()
+        spans.append((first * tensor.itemsize, (first + last + 1) * tensor.itemsize))
+    return bool(spans[0][0] < spans[1][1] and spans[1][0] < spans[0][1])
+
+
 def from_numpy(array: Array, like: Any, sort: str = "torch") -> Any:
-    """Makes a torch tensor. On the device of `like`, if that is a tensor."""
-    dtype = getattr(torch, array.dtype.name)
+    """Makes a tensor on the device of `like`, or else on the one that it was saved from."""
+    dtype, (use, _, saved_on) = getattr(torch, array.dtype.name), sort.partition(" on ")
     if dtype.is_floating_point and dtype not in _SHARED_FLOATS:
         array = array.view(f"i{array.itemsize}")
     tensor = torch.from_numpy(array).view(dtype).detach()
-    tensor = tensor.to(like.device) if isinstance(like, torch.Tensor) else tensor
-    if sort.endswith("parameter"):
-        return torch.nn.Parameter(tensor, requires_grad="frozen" not in sort)
-    return tensor.requires_grad_(sort.endswith("trained"))
+    if isinstance(like, torch.Tensor) and not like.is_meta:
+        tensor = tensor.to(like.device)
+    elif saved_on:
+        tensor = tensor.to(devices.named(saved_on))
+    if use.endswith("parameter"):
+        return torch.nn.Parameter(tensor, requires_grad="frozen" not in use)
+    return tensor.requires_grad_(use.endswith("trained"))
+
+
+class _Memory:
+    """Shows NumPy a tensor's memory. `Tensor.numpy` would forbid ever resizing that."""
+
+    __slots__ = ("__array_interface__", "tensor")
+
+    def __init__(self, tensor: Any, width: int) -> None:
+        self.tensor = tensor
+        strides = (
+            None
+            if tensor.is_contiguous()
+            else tuple(n * width for n in tensor.stride())
+        )
+        self.__array_interface__ = {
+            "data": (tensor.data_ptr(), False),
+            "shape": tuple(tensor.shape),
+            "strides": strides,
+            "typestr": f"|V{width}",
+            "version": 3,
+        }
 
 
 def _as_array(tensor: Any, dtype: DType) -> Array:
     """A view of a tensor on the CPU."""
-    if tensor.is_floating_point() and tensor.dtype not in _SHARED_FLOATS:
-        tensor = tensor.view(_INTEGERS[dtype.width])
-    array: Array = tensor.numpy()
-    return array if array.dtype == dtype.numpy else array.view(dtype.numpy)
+    if not tensor.numel():
+        return np.empty(tuple(tensor.shape), dtype.numpy)
+    return np.asarray(_Memory(tensor, tensor.itemsize)).view(dtype.numpy)

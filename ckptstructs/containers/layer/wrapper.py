@@ -11,7 +11,7 @@ from ckptstructs.adapters.keras.classes import (
     is_variable,
 )
 from ckptstructs.adapters.tensorflow.handlers import TRACKABLES, has_own_tensors
-from ckptstructs.adapters.torch.handlers import MODULES
+from ckptstructs.adapters.torch.modules import MODULES
 from ckptstructs.containers.layer import own_variables
 from ckptstructs.containers.layer.uncalled import UncalledLayer
 from ckptstructs.formats.entry_names import entry_name

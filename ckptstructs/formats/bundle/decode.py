@@ -198,6 +198,9 @@ def _apply(notes: _Notes, nodes: list[Node], layer_classes: Collection[str]) -> 
     for form, numbers in notes.get("forms", ()):
         for number in numbers:
             nodes[number].form = {**form, "type": str(form["type"])}
+    for facts, numbers in notes.get("facts", ()):
+        for number in numbers:
+            nodes[number].facts = {**facts}
     for number, positions in notes.get("places", {}).items():
         _node_at(nodes, number, StackNode).positions = {
             _node_at(nodes, layer, LayerNode): labels.GraphPosition(

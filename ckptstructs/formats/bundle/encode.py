@@ -52,7 +52,11 @@ class Encoding:
         }
         # Each form, with the nodes that have it. Most have one of a few.
         self._forms: dict[str, tuple[Form, list[int]]] = {}
+        by_facts: dict[str, tuple[Any, list[int]]] = {}
         for node in nodes:
+            if node.facts:
+                alike = by_facts.setdefault(repr(node.facts), (node.facts, []))
+                alike[1].append(self.ids[node])
             if node in unfolded:
                 self._add_edges(node, node.members)
             elif node.children:
@@ -74,6 +78,7 @@ class Encoding:
             elif isinstance(node, OptimizerNode):
                 self._add_optimizer(node)
         self.notes["forms"] = list(self._forms.values())
+        self.notes["facts"] = list(by_facts.values())
 
     def texts(self) -> dict[str, bytes]:
         return {

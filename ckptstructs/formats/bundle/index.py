@@ -89,6 +89,8 @@ def encode(shards: int, parts: Iterable[Rows]) -> bytes:
             raise CheckpointError(f"The processes disagree on {paths.of_key(key)}.")
         # Joining encoded messages joins their repeated fields.
         joined.append((key.encode(), b"".join([heads[0], *lists])))
+    if len(dict(joined)) < len(joined):
+        raise CheckpointError("The processes disagree on which of them writes what.")
     encoded = table.encode(sorted(joined))
     table.check_size(len(encoded), len(joined))
     return encoded

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from ckptstructs.graph import keras_names
+from ckptstructs.graph import keras_names, lookup
 from ckptstructs.graph.nodes import (
     LayerNode,
     LeafNode,
@@ -23,6 +23,8 @@ def children(known: Known, ours: Node, theirs: Node) -> Pairing:
     if isinstance(theirs, StackNode):
         others = _named(theirs, with_layers=not are_stacks)
     pairs = [(child, others[name]) for name, child in mine.items() if name in others]
+    if len(pairs) < len(mine) and bool(ours.form) != bool(theirs.form):
+        pairs += _across_a_state_dict(ours, theirs)
     if isinstance(ours, LayerNode):
         pairs = [
             (child, other)
@@ -32,6 +34,17 @@ def children(known: Known, ours: Node, theirs: Node) -> Pairing:
         if len(pairs) < len(mine):
             pairs += _by_other_names(known, ours, mine, others, pairs)
     return Pairing(pairs, has_more=are_stacks)
+
+
+def _across_a_state_dict(ours: Node, theirs: Node) -> Pairs:
+    """Pairs the dotted keys of a dict on one side with a module's tensors on the other."""
+    flat, module = (ours, theirs) if ours.form else (theirs, ours)
+    found = (
+        (member, lookup.find_dotted(module, key))
+        for key, member in flat.members.items()
+        if "." in key and key not in module.members
+    )
+    return [(a, b) if flat is ours else (b, a) for a, b in found if b]
 
 
 def _named(model: StackNode, *, with_layers: bool) -> dict[str, Node]:

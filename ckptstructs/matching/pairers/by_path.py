@@ -9,7 +9,7 @@ from ckptstructs.matching.pairing import Known, Pairing, Pairs, groups, joined
 
 
 def of_this_model(known: Known, ours: Node, theirs: Node) -> Pairing:
-    return Pairing(_by_name(ours, theirs.children))
+    return Pairing(_by_name(ours, theirs.children) + _dotted(ours, theirs))
 
 
 def of_another_model(known: Known, ours: Node, theirs: Node) -> Pairing:
@@ -17,19 +17,28 @@ def of_another_model(known: Known, ours: Node, theirs: Node) -> Pairing:
     is_stack = isinstance(ours, StackNode)
     found = _renumbered(known, ours, others) if is_stack else Pairing()
     found.pairs += _by_name(ours, others)
-    for name, child in ours.members.items():
-        # The file's dots were taken to part its paths, but a key may have one.
-        other = "." in name and lookup.find(
-            theirs, paths.escape(name).replace(".", "/")
-        )
-        if other and name not in others:
-            found.pairs.append((child, other))
+    found.pairs += _dotted(ours, theirs)
     return found
+
+
+def _dotted(ours: Node, theirs: Node) -> Pairs:
+    """The file's dots were taken to part its paths, but a key may have one."""
+    found = (
+        (child, lookup.find(theirs, paths.escape(name).replace(".", "/")))
+        for name, child in ours.members.items()
+        if "." in name and name not in theirs.children
+    )
+    return [(child, other) for child, other in found if other]
 
 
 def _by_name(ours: Node, others: Mapping[str, Node]) -> Pairs:
     found = (
-        (ours.members.get(name) or lookup.find(ours, paths.escape(name)), other)
+        (
+            ours.members.get(name)
+            or lookup.find(ours, paths.escape(name))
+            or lookup.find_dotted(ours, name),
+            other,
+        )
         for name, other in others.items()
     )
     return [(child, other) for child, other in found if child and child is not ours]
