@@ -135,6 +135,8 @@ class Match(Known):
         self.partners.setdefault(ours, []).append(theirs)
         self.partners.setdefault(theirs, []).append(ours)
         self.pairs.append((ours, theirs))
+        if isinstance(above := theirs.parent, StoredNode):
+            self.unfolded.add(above)
         if way is Way.BY_MEMBERS:
             if isinstance(ours, LeafNode) or isinstance(theirs, LeafNode):
                 self.unfolded.update(leaves_among([ours, theirs]))

@@ -37,6 +37,7 @@ from tests.support import (
     assert_same,
     keras,
     needs_jax,
+    needs_keras_3,
     needs_tensorflow,
     needs_torch,
 )
@@ -111,6 +112,8 @@ def test_slices_and_the_state_of_each_process():
         assert (weight.numpy() == value_of(path, weight.shape, 1)).all()
 
 
+@needs_tensorflow
+@needs_keras_3
 def test_all_json_fits_the_published_schema():
     schemas = json.loads((REPOSITORY / "docs/schema.json").read_text())["$defs"]
     names = {

@@ -184,6 +184,38 @@ class Growing(nn.Linear):
         super()._load_from_state_dict(state, prefix, *arguments)
 
 
+def swapping():
+    """Its hooks have two weights change places, on the way out and on the way in."""
+
+    def swap(_, state, prefix, *__):
+        keys = f"{prefix}0.weight", f"{prefix}1.weight"
+        state[keys[0]], state[keys[1]] = state[keys[1]], state[keys[0]]
+
+    pair = nn.Sequential(linear(), linear())
+    pair.register_state_dict_post_hook(swap)
+    pair.register_load_state_dict_pre_hook(swap)
+    return pair
+
+
+def transposing(*, when_saved):
+    def transpose(_, state, prefix, *__):
+        state[prefix + "weight"] = state[prefix + "weight"].T
+
+    module = linear()
+    module.register_load_state_dict_pre_hook(transpose)
+    if when_saved:
+        module.register_state_dict_post_hook(transpose)
+    return module
+
+
+class Terse(nn.Linear):
+    def state_dict(self, **options):
+        return super().state_dict(**options)
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+
+
 def dynamic(module, **options):
     return quantization.quantize_dynamic(nn.Sequential(module), **options)
 
@@ -239,6 +271,13 @@ SPECIMENS = {
     "hook after a load": (lambda: nn.Sequential(Cached()), rows),
     "hooks both ways": (lambda: nn.Sequential(Halved()), rows),
     "buffer that grows": (lambda: nn.Sequential(Growing()), rows),
+    "swapping": (swapping, rows),
+    "transposing": (lambda: transposing(when_saved=True), rows),
+    "transposing on load": (lambda: transposing(when_saved=False), rows),
+    "overrides with no options": (lambda: Terse(6, 6), rows),
+    "shared extra state": (lambda: nn.Sequential(*[Counting()] * 2), rows),
+    "scripted": (lambda: torch.jit.script(normed()), rows),
+    "traced": (lambda: torch.jit.trace(nn.Sequential(linear()), rows()), rows),
     "dynamic int8": (lambda: dynamic(linear()), rows),
     "dynamic float16": (lambda: dynamic(linear(), dtype=torch.float16), rows),
     "dynamic LSTM": (lambda: dynamic(nn.LSTM(6, 4)), sequences),

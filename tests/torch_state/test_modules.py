@@ -114,6 +114,53 @@ def test_a_skipped_module_keeps_its_extra_state(path):
     assert [layer.seen for layer in target] == [source[0].seen, []]
 
 
+def test_a_hook_does_not_convert_what_is_skipped(path):
+    def make():
+        return nn.Sequential(
+            specimens.transposing(when_saved=False), specimens.linear()
+        )
+
+    source, target = make(), make()
+    before = plain(target[0])
+    load_weights(target, save_weights(source, path), skip="0")
+
+    assert (plain(target[0]), plain(target[1])) == (before, plain(source[1]))
+
+
+class Nested(nn.ModuleDict):
+    def __init__(self):
+        super().__init__({name: specimens.linear() for name in "ab"})
+
+    def state_dict(self):
+        return {name: part.state_dict() for name, part in self.items()}
+
+    def load_state_dict(self, state):
+        for name, part in self.items():
+            part.load_state_dict(state[name])
+
+
+def test_skip_holds_where_a_modules_own_code_loads_its_parts_and_rename_raises(path):
+    source, target = Nested(), Nested()
+    before = plain(target.a)
+    load_weights(target, save_weights(source, path), skip="a")
+
+    assert (plain(target.a), plain(target.b)) == (before, plain(source.b))
+    with pytest.raises(MismatchError, match="a/weight cannot be renamed"):
+        load_weights(target, path, rename={"a": "b", "b": "a"})
+
+
+@pytest.mark.parametrize(
+    "name", ["extra state", "transposing", "swapping", "hooks both ways"]
+)
+def test_a_state_dict_as_the_root_gets_what_the_hooks_gave(name, path):
+    source, state = used(name), SPECIMENS[name][0]().state_dict()
+    if name == "extra state":
+        state = used(name).state_dict()
+    load_weights(state, save_weights(source, path), allow_unused=True)
+
+    assert plain(state) == plain(source)
+
+
 class Scale(nn.Module):
     def __init__(self):
         super().__init__()

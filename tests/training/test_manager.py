@@ -375,7 +375,7 @@ def test_a_step_with_nan_from_version_1_is_not_finite(tmp_path):
     layer = built(dense())
     for step, value in enumerate([1.0, np.nan, np.nan], 1):
         layer.bias.assign(np.full(3, value, "float32"))
-        found = capture(layer, place=tmp_path)
+        found = capture(layer)
         texts = {**found.texts, RECORD_KEY: b'{"metrics": {}}'}
         prefix = tmp_path / f"ckptstructs-{step}"
         commit.write(prefix, found.batches, found.sizes, texts, durable=False)

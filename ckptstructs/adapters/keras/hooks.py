@@ -198,7 +198,8 @@ class Assets(_Hooked):
                 file.relative_to(folder).as_posix(): file.read_bytes() for file in files
             }
 
-    def _fitted(self, state: Any, arrays: Stored) -> Any:
+    def _decoded(self, arrays: Stored) -> Any:
+        state = super()._decoded(arrays)
         if not isinstance(state, dict):
             raise DoesNotFitError("is other state in the file than assets")
         if reason := objection_to_assets(self.owner, map(str, state)):

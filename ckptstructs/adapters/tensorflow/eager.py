@@ -101,5 +101,5 @@ def backend_for(variable: Any) -> Backend | None:
 @contextlib.contextmanager
 def _on_cpu() -> Iterator[None]:
     # The default device may be another task's, whose memory is not ours to fill.
-    with ops.eagerly(), tf.device(None), tf.device("CPU:0"):
+    with ops.eagerly(), tf.device(ops.own_cpu()):
         yield

@@ -30,6 +30,10 @@ HAS_SHORTCUTS = all(
 _READS_PER_OP = 128
 
 
+def own_cpu() -> str:
+    return f"{context.context().host_address_space()}/device:CPU:0"
+
+
 def has_only_cpus() -> bool:
     devices = context.context().list_logical_devices()
     return all(device.device_type == "CPU" for device in devices)

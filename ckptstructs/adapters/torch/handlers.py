@@ -61,7 +61,9 @@ class _Tensors(ArrayHandler):
 
     def spread_like(self, like: Any, spec: Spec) -> Any:
         return (
-            _adapter().spread_like(like, spec) if kinds.is_distributed(like) else None
+            _adapter("dtensors").spread_like(like, spec)
+            if kinds.is_distributed(like)
+            else None
         )
 
     def is_in_a_job(self) -> bool:
@@ -134,7 +136,8 @@ class _Tensors(ArrayHandler):
         )
 
     def keep(self, array: Any) -> Action:
-        return partial(self.fill, array, array.detach().to("cpu", copy=True))
+        local = (array._local_tensor if kinds.is_distributed(array) else array).detach()
+        return partial(self.fill, local, local.to("cpu", copy=True))
 
     def fill(self, array: Any, values: Any) -> None:
         array.detach().copy_(values.detach())

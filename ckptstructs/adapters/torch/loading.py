@@ -1,8 +1,9 @@
 """Has torch's modules finish a load with their own `load_state_dict`.
 
 It is given the tensors that have just been filled in place, so it copies none of them, and
-its hooks see the loaded values. What has no counterpart goes to it as the file has it, if a
-module there has code that may upgrade old keys or resize a buffer.
+its hooks see the loaded values. A *taker* is a module with code that sees the incoming keys,
+and so may upgrade old ones, move values or resize a buffer. It is given copies, and also what
+has no counterpart, as the file has it.
 """
 
 import contextlib
@@ -12,15 +13,25 @@ from functools import partial
 from typing import Any
 
 from ckptstructs.adapters.torch.handlers import TENSORS
-from ckptstructs.adapters.torch.modules import Extras, Tree, depends_on_mode, forest_of
+from ckptstructs.adapters.torch.modules import (
+    Extras,
+    Tree,
+    dense_tensors,
+    depends_on_mode,
+    forest_of,
+    if_taken,
+)
 from ckptstructs.graph import forms, paths, torch_names
 from ckptstructs.graph.nodes import (
     LeafNode,
     LeftOutNode,
     Node,
+    StoredNode,
     VariableNode,
 )
 from ckptstructs.graph.roles import Role
+from ckptstructs.graph.schemes import Scheme
+from ckptstructs.graph.traversal import ancestors
 from ckptstructs.live import descriptions
 from ckptstructs.live.descriptions import NOTHING
 from ckptstructs.live.handlers import DoesNotFitError, UnsavableError
@@ -52,6 +63,13 @@ def _has_own_code(module: Any) -> bool:
     return bool(hooks) or _takes_other_keys(module)
 
 
+def _is_resized(ours: Node, theirs: StoredNode, plan: Plan) -> bool:
+    return ours in plan.mismatched and theirs.shape not in (
+        None,
+        getattr(ours, "shape", None),
+    )
+
+
 def _bare(prefix: str) -> str:
     return ".".join(
         name for name in prefix.split(".") if name not in torch_names.WRAPPERS
@@ -76,10 +94,15 @@ class ModuleLoad:
     def __init__(self, tree: Tree, live: Walk, plan: Plan, allow_missing: bool) -> None:
         self._tree, self._live, self._plan = tree, live, plan
         self._forest, active = forest_of(live), set(plan.active)
-        self._modules = {
+        self._modules_and_skipped = {
             id(module): (module, node)
             for module in tree.modules()
-            if (node := self._forest.nodes.get(id(module))) and node in active
+            if (node := self._forest.nodes.get(id(module)))
+        }
+        self._modules = {
+            key: both
+            for key, both in self._modules_and_skipped.items()
+            if both[1] in active
         }
         self.node = self._forest.nodes[id(tree.owners[""])]
         self.variables = {
@@ -98,6 +121,11 @@ class ModuleLoad:
         self._given: dict[Key, Any] = {}
         self._has_run = False
         self._was_on_meta = any(t.is_meta for t in tree.top.parameters())
+        self._takers = tuple(
+            prefix
+            for prefix, module in tree.owners.items()
+            if _takes_other_keys(module) or id(module) in self._extras
+        )
         self._find_leftovers(allow_missing)
         self.may_not_fit = bool(self._ours or self._theirs) or any(
             set(plan.states[node][0].members) != set(live.states[node].live_value())
@@ -106,37 +134,52 @@ class ModuleLoad:
         )
 
     def _find_leftovers(self, allow_missing: bool) -> None:
-        plan, tree = self._plan, self._tree
-        takers = tuple(
-            p
-            for p, module in tree.owners.items()
-            if _takes_other_keys(module) or id(module) in self._extras
-        )
-        lacking = {*plan.missing, *plan.beyond_format}
+        plan, tree, takers = self._plan, self._tree, self._takers
+        lacking, leftovers = {*plan.missing, *plan.beyond_format}, []
         for owner, (_, node) in self._modules.items() if takers else ():
-            prefix = tree.prefixes[owner][0]
+            prefix, extras = tree.prefixes[owner][0], self._extras.get(owner)
+            # In a `state_dict`, such a key has what the module's hooks make of its tensor.
+            made = (
+                self._live.states[extras].live_value()
+                if extras in lacking and self._is_a_dict()
+                else ()
+            )
             for name, child in (
                 node.children.items() if prefix.startswith(takers) else ()
             ):
-                is_own = child in self.variables or child is self._extras.get(owner)
-                saved = plan.loads.get(child) if child in plan.mismatched else None  # type: ignore[call-overload]
-                if saved and saved[0].shape not in (
-                    None,
-                    getattr(child, "shape", None),
-                ):
+                saved = (
+                    plan.loads.get(child) if isinstance(child, VariableNode) else None
+                )
+                if saved and (name in made or _is_resized(child, saved[0], plan)):
                     self._ours[owner, name], self._theirs[owner, name] = child, saved[0]
-                elif is_own and child in lacking:
+                elif child in lacking and (child in self.variables or child is extras):
                     self._ours[owner, name] = child
-            for partner in plan.match.partners.get(node, ())[:1]:
+            for partner in plan.match.partners.get(node, ()):
                 for key, leaf in self._unpaired(partner, prefix):
                     inner, rest = tree.locate(key, self._modules)
                     if (tree.prefixes[id(inner)][0] + rest).startswith(takers):
                         self._theirs[id(inner), rest] = leaf
+                        leftovers.append(
+                            leaf
+                        )  # A shared module's come under several keys.
         is_short = not set(plan.missing).isdisjoint(self._ours.values())
         if not self._theirs and (allow_missing or not is_short):
             self._ours = {}
         if self._ours or self._theirs:
-            plan.hand_over({*self._ours.values(), *self._leaves(self._theirs.values())})
+            plan.hand_over(
+                {
+                    *self._ours.values(),
+                    *self._leaves([*self._theirs.values(), *leftovers]),
+                }
+            )
+
+    def _partner(self, node: Node) -> Node:
+        return self._plan.match.partners.get(node, [Node()])[0]
+
+    def _is_a_dict(self) -> bool:
+        """Whether the file has a `state_dict` for the module, and not the module itself."""
+        is_data = self._partner(self.node).form not in (None, forms.UNTYPED)
+        return is_data or self._plan.match.scheme is not Scheme.OBJECTS
 
     def _unpaired(self, saved: Node, prefix: str) -> Iterator[tuple[str, Node]]:
         """The values that the file has under a module and no live node answers to, by key."""
@@ -179,7 +222,7 @@ class ModuleLoad:
     ) -> Iterator[tuple[Node, str]]:
         """Reads the leftovers, and yields what does not fit."""
         for module, node in self._modules.values():
-            was = self._facts(node).get("training", module.training)
+            was = self._partner(node).facts.get("training", module.training)
             is_loaded = any(
                 child in self._plan.loads for child in node.children.values()
             )
@@ -192,11 +235,33 @@ class ModuleLoad:
                         f"Call {mode}() on it first"
                     ),
                 )
+        yield from self._renamed_in_vain()
         try:
             for key, leaf in self._theirs.items():
                 self._read(key, stored(leaf))
         except DoesNotFitError as error:
             yield self.node, str(error)
+
+    def _renamed_in_vain(self) -> Iterator[tuple[Node, str]]:
+        """A tensor that is not itself in the `state_dict` gets its values from the extras."""
+        plan = self._plan
+        if plan.match.renamed and any(n in plan.states for n in self._extras.values()):
+            shown = set(map(id, self._tree.state.values()))
+            renamed = plan.match.renamed - {self.node, *ancestors(self.node)}
+            for node in self.variables:
+                is_hidden = id(self._live.objects[node]._value) not in shown
+                if is_hidden and not renamed.isdisjoint([node, *ancestors(node)]):
+                    yield (
+                        node,
+                        "cannot be renamed, since its module's own code loads it",
+                    )
+
+    def _under_takers(self) -> Iterator[tuple[Key, Node, Any]]:
+        for owner, (module, node) in self._modules_and_skipped.items():
+            if self._tree.prefixes[owner][0].startswith(self._takers):
+                for name, tensor in dense_tensors(module).items():
+                    if TENSORS.has_values(tensor):
+                        yield (owner, name), node.children[name], tensor
 
     def _read(self, key: Key, stored: Stored) -> None:
         owner, name = key
@@ -213,9 +278,6 @@ class ModuleLoad:
         ) is not NOTHING:
             self._given[key] = value
 
-    def _facts(self, node: Node) -> Any:
-        return self._plan.match.partners.get(node, [Node()])[0].facts
-
     def keep(self) -> Action:
         """Returns what undoes `run`. It must come after the variables' own undoing."""
         extras = {
@@ -226,6 +288,7 @@ class ModuleLoad:
             (registry, dict(registry))
             for module, _ in self._modules.values()
             for registry in (module._parameters, module._buffers)
+            if isinstance(registry, dict)  # Those of TorchScript cannot change.
         ]
         held = (
             getattr(self._live.objects[n], "_value", None) for n in self._ours.values()
@@ -275,6 +338,20 @@ class ModuleLoad:
     def _run_with(self, given: dict[Key, Any], dropped: set[Key]) -> None:
         state = self._state(given, dropped)
         self._give_versions(state)
+        # A taker's code cannot tell these from loaded ones, and may convert them too.
+        unloaded = [
+            TENSORS.keep(tensor)
+            for key, node, tensor in self._under_takers()
+            if node not in self._plan.loads and key not in self._ours
+        ]
+        for key, value in state.items():
+            if (
+                key.startswith(self._takers)
+                and TENSORS.claims(value)
+                and TENSORS.is_numbers(value)
+                and TENSORS.has_values(value)
+            ):
+                state[key] = value.clone()
         self._has_run = True
         try:
             result = self._call(state)
@@ -286,6 +363,9 @@ class ModuleLoad:
             raise self._misfit(
                 f"is refused by its own load_state_dict ({reason})"
             ) from error
+        finally:
+            for put_back in unloaded:
+                put_back()
         if self.may_not_fit:
             # An override may return nothing, and then no key counts as taken.
             missing = (
@@ -346,21 +426,22 @@ class ModuleLoad:
     def _give_versions(self, state: Any) -> None:
         """A file that has no versions is taken for today's, wherever all its keys fit."""
         upgraded = {owner for owner, _ in (*self._ours, *self._theirs)}
-        top = self._plan.match.partners.get(self.node, [Node()])[0]
+        top = self._partner(self.node)
         listed = {_bare(k): v for k, v in (top.form or {}).get("metadata", {}).items()}
         for owner, (_, node) in (
             self._modules.items() if hasattr(state, "_metadata") else ()
         ):
             keys = self._tree.metadata_keys[owner]
             unknown: Any = {} if owner in upgraded else None
-            saved = self._facts(node).get(
+            saved = self._partner(node).facts.get(
                 "metadata", listed.get(_bare(keys[0]), unknown)
             )
             for key in () if saved is None else keys:
                 state._metadata[key] = dict(saved)
 
     def _call(self, state: Any) -> Any:
-        return self._tree.top.load_state_dict(state, strict=False)
+        load = self._tree.top.load_state_dict
+        return load(state, **if_taken(load, strict=False))
 
 
 def module_loads(live: Walk, plan: Plan, allow_missing: bool) -> list[ModuleLoad]:

@@ -26,12 +26,11 @@ _REGISTRIES = ("_modules", "_parameters", "_buffers")
 
 def dense_tensors(module: Any) -> dict[str, Any]:
     """Its own parameters and buffers that a load can fill in place."""
-    attributes = vars(module)
     # A buffer that is not persistent is left out on purpose, as torch does.
-    left_out = attributes["_non_persistent_buffers_set"]
+    left_out = module._non_persistent_buffers_set
     return {
         name: tensor
-        for name, tensor in (attributes["_parameters"] | attributes["_buffers"]).items()
+        for name, tensor in (*module._parameters.items(), *module._buffers.items())
         if tensor is not None and name not in left_out and TENSORS.is_numbers(tensor)
     }
 
@@ -39,9 +38,18 @@ def dense_tensors(module: Any) -> dict[str, Any]:
 def registered(module: Any) -> dict[str, Any]:
     """The modules and dense tensors that torch keeps apart from other attributes."""
     parameter = sys.modules["torch"].nn.Parameter
-    return dict(vars(module)["_modules"]) | {
+    return dict(module._modules.items()) | {
         name: tensor if type(tensor) is parameter else ArrayLeaf(tensor)
         for name, tensor in dense_tensors(module).items()
+    }
+
+
+def if_taken(method: Any, **options: Any) -> dict[str, Any]:
+    """Those options that a method takes. An override need not take torch's own."""
+    taken = inspect.signature(method).parameters
+    takes_any = any(one.kind is one.VAR_KEYWORD for one in taken.values())
+    return {
+        name: value for name, value in options.items() if takes_any or name in taken
     }
 
 
@@ -74,10 +82,7 @@ class Tree:
         self.prefixes: dict[int, list[str]] = {}
         self.metadata_keys: dict[int, list[str]] = {}
         # This comes first: its hooks may change the parameters, as those of FSDP do.
-        takes = inspect.signature(top.state_dict).parameters
-        self.state = top.state_dict(
-            **{"keep_vars": True} if "keep_vars" in takes else {}
-        )
+        self.state = top.state_dict(**if_taken(top.state_dict, keep_vars=True))
         self._index(top, "", "", "")
 
     def _index(self, module: Any, real: str, keyed: str, bare: str) -> None:
@@ -105,13 +110,21 @@ class Tree:
 
     def extras(self, among: Any) -> dict[int, dict[str, Any]]:
         """By the id of the module that has them."""
-        dense = [t for module in self.modules() for t in dense_tensors(module).values()]
-        known = set(map(id, dense))
-        others = {k: v for k, v in self.state.items() if id(v) not in known}
-        views = set(map(_view_of, dense)) - {None} if others else set()
+        dense = {id(module): dense_tensors(module) for module in self.modules()}
+        views: set[Hashable] = set()
         found: dict[int, dict[str, Any]] = {}
-        for key, value in others.items():
-            if _view_of(value) not in views:
+        for key, value in self.state.items():
+            owner, rest = self.locate(key, dense)
+            if (own := dense[id(owner)].get(rest)) is value:
+                continue
+            views = views or {
+                _view_of(t) for some in dense.values() for t in some.values()
+            }
+            # A hook may give a tensor a new key, or the key of another.
+            view = _view_of(value)
+            if view is None or not (
+                view in views if own is None else view == _view_of(own)
+            ):
                 owner, rest = self.locate(key, among)
                 found.setdefault(id(owner), {})[rest] = value
         return found

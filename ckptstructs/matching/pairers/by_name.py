@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from ckptstructs.graph import keras_names, lookup
+from ckptstructs.graph import keras_names, lookup, torch_names
 from ckptstructs.graph.nodes import (
     LayerNode,
     LeafNode,
@@ -23,8 +23,10 @@ def children(known: Known, ours: Node, theirs: Node) -> Pairing:
     if isinstance(theirs, StackNode):
         others = _named(theirs, with_layers=not are_stacks)
     pairs = [(child, others[name]) for name, child in mine.items() if name in others]
-    if len(pairs) < len(mine) and bool(ours.form) != bool(theirs.form):
-        pairs += _across_a_state_dict(ours, theirs)
+    if ours.form and not theirs.form:
+        pairs = list((dict(pairs) | _in_a_saved_module(ours, theirs)).items())
+    elif theirs.form and not ours.form:
+        pairs += _in_a_saved_state_dict(ours, theirs)
     if isinstance(ours, LayerNode):
         pairs = [
             (child, other)
@@ -36,15 +38,30 @@ def children(known: Known, ours: Node, theirs: Node) -> Pairing:
     return Pairing(pairs, has_more=are_stacks)
 
 
-def _across_a_state_dict(ours: Node, theirs: Node) -> Pairs:
-    """Pairs the dotted keys of a dict on one side with a module's tensors on the other."""
-    flat, module = (ours, theirs) if ours.form else (theirs, ours)
+def _in_a_saved_module(ours: Node, theirs: Node) -> dict[Node, Node]:
+    """What a module has for each key of its `state_dict`. Its extras come first."""
+    found = {}
+    for key, member in ours.members.items():
+        names = [
+            name for name in key.split(".") if name not in torch_names.WRAPPERS[1:]
+        ]
+        keys = (".".join([*names[:n], torch_names.EXTRAS]) for n in range(len(names)))
+        extras = (lookup.find_dotted(theirs, one) for one in keys)
+        among = (e.members.get(".".join(names[n:])) for n, e in enumerate(extras) if e)
+        if other := next(filter(None, among), None) or (
+            "." in key and key not in theirs.members and lookup.find_dotted(theirs, key)
+        ):
+            found[member] = other
+    return found
+
+
+def _in_a_saved_state_dict(ours: Node, theirs: Node) -> Pairs:
     found = (
-        (member, lookup.find_dotted(module, key))
-        for key, member in flat.members.items()
-        if "." in key and key not in module.members
+        (lookup.find_dotted(ours, key), member)
+        for key, member in theirs.members.items()
+        if "." in key and key not in ours.members
     )
-    return [(a, b) if flat is ours else (b, a) for a, b in found if b]
+    return [(child, member) for child, member in found if child]
 
 
 def _named(model: StackNode, *, with_layers: bool) -> dict[str, Node]:
