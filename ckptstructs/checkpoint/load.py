@@ -92,12 +92,13 @@ def load_weights(
         FileNotFoundError: There is no checkpoint at `path`.
     """
     team = workers.together(root, collective=collective)
+    place = "" if isinstance(path, Mapping) else str(path)
     skipped = functools.cache(partial(lookup.as_selectors, skip))
 
     def load() -> LoadReport:
         with workers.talk_of(team) as talk, _opened(path) as file:
             is_apart = talk.size > 1 and workers.are_apart(
-                talk, root, file.name, may_share=True
+                talk, root, place, may_share=True
             )
             return load_from(
                 file,

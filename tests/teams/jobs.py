@@ -122,8 +122,25 @@ def sharded(folder):
         assert one.sharding == weight.value.sharding
         np.testing.assert_array_equal(whole(one), 2 * whole(weight.value))
 
+    if BACKEND == "jax":
+        _in_an_object_and_into_shapes(folder, model, other)
     _only_own_slices_are_read(folder, model)
     _a_failure_in_one_reaches_all(folder, model)
+
+
+def _in_an_object_and_into_shapes(folder, model, other):
+    import jax
+
+    from tests.live.trees import Holder
+
+    saved, like = (m.layers[1].kernel.value for m in (model, other))
+    shape = jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=like.sharding)
+    save_weights({"held": Holder(saved + 1), "bare": saved + 1}, f"{folder}/held")
+    for start in (like, shape):
+        load_weights(root := {"held": Holder(start), "bare": start}, f"{folder}/held")
+        for found in (root["held"].get_state(), root["bare"]):
+            assert found.sharding == like.sharding
+            np.testing.assert_array_equal(whole(found), whole(saved) + 1)
 
 
 def _only_own_slices_are_read(folder, model):

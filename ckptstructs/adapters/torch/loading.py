@@ -91,9 +91,11 @@ class ModuleLoad:
         may_not_fit: Whether only `load_state_dict` can tell that the file fits.
     """
 
-    def __init__(self, tree: Tree, live: Walk, plan: Plan, allow_missing: bool) -> None:
+    def __init__(
+        self, tree: Tree, live: Walk, plan: Plan, active: set[Node], allow_missing: bool
+    ) -> None:
         self._tree, self._live, self._plan = tree, live, plan
-        self._forest, active = forest_of(live), set(plan.active)
+        self._forest = forest_of(live)
         self._modules_and_skipped = {
             id(module): (module, node)
             for module in tree.modules()
@@ -111,10 +113,9 @@ class ModuleLoad:
             for child in node.children.values()
             if isinstance(child, VariableNode)
         }
+        extras = self._forest.extras
         self._extras = {
-            owner: node
-            for owner, node in self._forest.extras.items()
-            if owner in self._modules
+            owner: extras[owner] for owner in self._modules if owner in extras
         }
         self._ours: dict[Key, Node] = {}
         self._theirs: dict[Key, Node] = {}
@@ -445,9 +446,9 @@ class ModuleLoad:
 
 
 def module_loads(live: Walk, plan: Plan, allow_missing: bool) -> list[ModuleLoad]:
-    return [
-        ModuleLoad(tree, live, plan, allow_missing) for tree in forest_of(live).trees
-    ]
+    trees = forest_of(live).trees.values()
+    active = set(plan.active if trees else ())
+    return [ModuleLoad(tree, live, plan, active, allow_missing) for tree in trees]
 
 
 def restore_requires_grad(

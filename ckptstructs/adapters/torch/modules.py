@@ -147,12 +147,13 @@ class Forest:
     """All the modules of one walk.
 
     Attributes:
-        nodes: The node of each module, by its id.
+        trees: Those that no other has registered, by their ids.
+        nodes: The node of each module, by the same.
         extras: The node of its extras, by the same.
     """
 
     def __init__(self) -> None:
-        self.trees: list[Tree] = []
+        self.trees: dict[int, Tree] = {}
         self.nodes: dict[int, Node] = {}
         self.extras: dict[int, Node] = {}
         self._known: set[int] = set()
@@ -164,8 +165,9 @@ class Forest:
         if id(inner) not in self._known:
             tree = Tree(module)
             self._known.update(tree.prefixes)
-            others = (t for t in self.trees if id(t.owners[""]) not in tree.prefixes)
-            self.trees = [*others, tree]
+            for owner in tree.prefixes:
+                self.trees.pop(owner, None)
+            self.trees[id(inner)] = tree
         return inner
 
 
@@ -206,7 +208,7 @@ class _Modules(Handler):
 
     def finish(self, walk: Walk) -> None:
         forest = forest_of(walk)
-        for tree in forest.trees:
+        for tree in forest.trees.values():
             for owner, values in tree.extras(forest.nodes).items():
                 if owner not in forest.extras:
                     node = forest.nodes[owner]

@@ -110,7 +110,9 @@ def _add_what_it_trains(walk: Walk, node: Node, state: OptimizerState) -> None:
     """Adds the bare tensors among a module's attributes, which nothing else lists."""
 
     # A parameter that is not dense has no node, and is among its module's extras.
-    listed = {id(v) for tree in forest_of(walk).trees for v in tree.state.values()}
+    listed = {
+        id(v) for tree in forest_of(walk).trees.values() for v in tree.state.values()
+    }
 
     def strays() -> set[int]:
         return {id(t) for t in state.trained if not walk.node_of(t)} - listed
