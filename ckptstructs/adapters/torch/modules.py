@@ -31,14 +31,22 @@ def dense_tensors(module: Any) -> dict[str, Any]:
     return {
         name: tensor
         for name, tensor in (*module._parameters.items(), *module._buffers.items())
-        if tensor is not None and name not in left_out and TENSORS.is_numbers(tensor)
+        if TENSORS.claims(tensor)
+        and name not in left_out
+        and TENSORS.is_numbers(tensor)
     }
 
 
 def registered(module: Any) -> dict[str, Any]:
     """The modules and dense tensors that torch keeps apart from other attributes."""
     parameter = sys.modules["torch"].nn.Parameter
-    return dict(module._modules.items()) | {
+    # A Keras layer lets its user replace these dicts with others, which hold anything.
+    held = (
+        *module._modules.items(),
+        *module._parameters.items(),
+        *module._buffers.items(),
+    )
+    return {name: part for name, part in held if not TENSORS.claims(part)} | {
         name: tensor if type(tensor) is parameter else ArrayLeaf(tensor)
         for name, tensor in dense_tensors(module).items()
     }
