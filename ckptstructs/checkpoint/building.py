@@ -6,6 +6,7 @@ from typing import Any
 from ckptstructs.adapters.keras import optimizers, variables
 from ckptstructs.adapters.keras.layer_nodes import models_in
 from ckptstructs.adapters.keras.optimizer_nodes import OPTIMIZERS
+from ckptstructs.graph import keras_names
 from ckptstructs.graph.nodes import Node, OptimizerNode
 from ckptstructs.graph.traversal import reach
 from ckptstructs.live.leaves import Action
@@ -104,7 +105,9 @@ def slot_starter(
             by_name.setdefault(name, []).append((variable, slot))
         for name, slots in by_name.items():
             # Keras starts an average at step 0 only. Left at zero, it would shrink its weight.
-            is_average = name == optimizers.AVERAGES and id(live.objects[node]) in built
+            is_average = (
+                name == keras_names.AVERAGES and id(live.objects[node]) in built
+            )
             stale = [
                 (live.objects[variable], live.objects[slot])
                 for variable, slot in slots

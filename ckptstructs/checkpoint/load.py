@@ -4,7 +4,6 @@ import contextlib
 import errno
 import functools
 from collections.abc import Collection, Iterable, Mapping
-from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -21,10 +20,11 @@ from ckptstructs.checkpoint.apply import Loading
 from ckptstructs.checkpoint.prepare import prepare
 from ckptstructs.checkpoint.verify import Verification
 from ckptstructs.distributed.teams import ALONE, Talk
-from ckptstructs.errors import LoadReport, ReplacedError
+from ckptstructs.errors import ArgumentError, LoadReport, ReplacedError
 from ckptstructs.formats.bundle import object_graph
 from ckptstructs.formats.foreign.arrays import ArraysFile
-from ckptstructs.formats.opening import opened, retried
+from ckptstructs.formats.opening import as_step, opened, run_at, using
+from ckptstructs.formats.run_choice import Choice, Step
 from ckptstructs.formats.weights_file import WeightsFile
 from ckptstructs.graph import dtypes, lookup
 from ckptstructs.graph.dtypes import Array
@@ -36,6 +36,7 @@ from ckptstructs.matching.explain import cautions, mismatch_error
 from ckptstructs.matching.match import Rename
 from ckptstructs.matching.plan import Plan
 from ckptstructs.storage import places
+from ckptstructs.storage.store import retried
 
 Source = places.PathLike | Mapping[str, Any]
 
@@ -45,6 +46,7 @@ def load_weights(
     root: Any,
     path: Source,
     *,
+    step: Step = None,
     subtree: str | None = None,
     rename: Rename | None = None,
     skip: Selector | Iterable[Selector] = (),
@@ -70,6 +72,8 @@ def load_weights(
         path: A file, a checkpoint's prefix, or a folder that holds one of these. It may
             be an fsspec URL. Or a dict of arrays, by the paths that `named_weights` gives,
             or a torch `state_dict`.
+        step: In a run's folder, a step's number or `"best"`. By default, the step that a
+            restore would take: the newest that is intact and, if any is, finite.
         subtree: The part of the file to load from, such as `"model"`. The file's other
             paths are then relative to it.
         rename: Maps a path in the file, with all under it, to a path in the root. Or
@@ -95,25 +99,39 @@ def load_weights(
     place = "" if isinstance(path, Mapping) else str(path)
     skipped = functools.cache(partial(lookup.as_selectors, skip))
 
-    def load() -> LoadReport:
-        with workers.talk_of(team) as talk, _opened(path) as file:
-            is_apart = talk.size > 1 and workers.are_apart(
-                talk, root, place, may_share=True
-            )
-            return load_from(
-                file,
-                root,
-                subtree=subtree,
-                rename=rename,
-                skip=skipped(),
-                allow_missing=allow_missing,
-                allow_unused=allow_unused,
-                session=session,
-                is_of_a_run=False,
-                talk=ALONE if is_apart else talk,
-            )
+    reports: list[LoadReport] = []
 
-    return retried(load)
+    def load(file: WeightsFile, talk: Talk) -> None:
+        report = load_from(
+            file,
+            root,
+            subtree=subtree,
+            rename=rename,
+            skip=skipped(),
+            allow_missing=allow_missing,
+            allow_unused=allow_unused,
+            session=session,
+            is_of_a_run=False,
+            talk=talk,
+        )
+        reports.append(report)
+
+    def find_and_load() -> None:
+        with workers.talk_of(team) as talk:
+            chosen = as_step(step)
+            if talk.size > 1 and workers.are_apart(talk, root, place, may_share=True):
+                talk = ALONE
+            if isinstance(path, Mapping):
+                return load(_as_file(path, chosen), talk)
+            folder = run_at(path) if talk.size > 1 else None
+            if not talk.meet(folder is not None, all) or not folder:
+                return using(path, chosen, partial(load, talk=talk))
+        Choice(folder, chosen).use(lambda file, _, talk: load(file, talk), team)
+        with workers.talk_of(None if reports else team) as talk:
+            return None if reports else using(path, chosen, partial(load, talk=talk))
+
+    retried(find_and_load)
+    return reports[0]
 
 
 @collector.paused()
@@ -129,6 +147,7 @@ def load_from(
     session: Any = None,
     is_of_a_run: bool = True,
     held_back: str | None = None,
+    may_separate: bool = False,
     unavailable: Collection[str] = (),
     talk: Talk = ALONE,
 ) -> LoadReport:
@@ -136,6 +155,7 @@ def load_from(
 
     `unavailable` are the arguments that the caller's user cannot pass, nor be told to.
     What is under the path `held_back` is checked like the rest, but keeps its values.
+    With `may_separate`, the caller sees to states that are otherwise loaded only together.
     """
     skip = lookup.as_selectors(skip)
     if not callable(rename) or isinstance(rename, Mapping):
@@ -151,6 +171,8 @@ def load_from(
         live, saved, match, transfer, built = prepare(
             file, root, subtree, rename, skip, session, undo, is_of_a_run
         )
+        if may_separate:
+            live.inseparable.clear()
         plan = Plan(
             match,
             is_old_file=not saved.version,
@@ -228,9 +250,9 @@ def object_metadata(path: places.PathLike) -> Any:
         return object_graph.read(file, checkpointable.CheckpointableObjectGraph)
 
 
-def _opened(source: Source) -> AbstractContextManager[WeightsFile]:
-    if not isinstance(source, Mapping):
-        return opened(source)
+def _as_file(source: Mapping[str, Any], step: Step) -> WeightsFile:
+    if step is not None:
+        raise ArgumentError("step is for a run's folder, and not for a dict of arrays.")
     lookup.check_paths(source, "A dict of arrays")
     metadata = metadata_of(source)
     values = {
@@ -239,7 +261,7 @@ def _opened(source: Source) -> AbstractContextManager[WeightsFile]:
         else descriptions.encode(value)
         for path, value in source.items()
     }
-    return contextlib.nullcontext(ArraysFile(values, metadata))
+    return ArraysFile(values, metadata)
 
 
 def _copy(path: str, value: Any) -> Array:

@@ -2,8 +2,8 @@
 
 import dataclasses
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, cast
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, cast
 
 from ckptstructs import errors, threads
 from ckptstructs.adapters import workers
@@ -18,6 +18,7 @@ from ckptstructs.formats.bundle import commit, location
 from ckptstructs.formats.bundle.encode import Encoding
 from ckptstructs.formats.bundle.keys import PROCESSES_KEY, of_process
 from ckptstructs.formats.bundle.writer import Tensor
+from ckptstructs.formats.run_records import SETTINGS_KEY, Settings
 from ckptstructs.graph import dtypes, lookup, regions, traversal
 from ckptstructs.graph.dtypes import Array, DType, Shape
 from ckptstructs.graph.lookup import Selector
@@ -104,6 +105,13 @@ class Capture:
     floats: watching.Floats
 
 
+class RunHooks(NamedTuple):
+    """What a run adds to a save: the weights that it began with, and what made the step."""
+
+    base: frozen_weights.Base
+    settings: Callable[[Walk], Settings]
+
+
 @collector.paused()
 def capture(
     root: Any,
@@ -111,9 +119,10 @@ def capture(
     session: Any = None,
     *,
     skip_frozen: bool = False,
-    is_of_a_run: bool = False,
+    run: RunHooks | None = None,
     talk: Talk = ALONE,
 ) -> Capture:
+    is_of_a_run = run is not None
     live = Walk(root, is_joint=talk.size > 1, is_of_a_run=is_of_a_run).finish()
     skipped = lookup.skipped(live.root, lookup.as_selectors(skip), "the root")
     unfolded = traversal.folded_around(skipped)
@@ -132,6 +141,8 @@ def capture(
     left_out = (
         frozen_weights.left_out(nodes, live, transfer, talk) if skip_frozen else {}
     )
+    if run and skip_frozen:
+        left_out = run.base.unchanged(left_out, live, transfer, talk)
     encoding = Encoding(nodes, active.generation_in_use(), left_out, unfolded)
     keys, texts = (
         encoding.keys | _take_out_spread(at_hand, encoding.keys, live),
@@ -179,7 +190,8 @@ def capture(
                 yield [_read_slice(one, live, transfer) for one in slices[part]]
 
     floats = watching.Floats({}, {}, {})
-    if is_of_a_run:
+    if run:
+        texts[SETTINGS_KEY] = json.dumps(run.settings(live)).encode()
         floats = watching.floats_in(
             live, [*encoding.keys.items(), *keys.items()], at_hand
         )

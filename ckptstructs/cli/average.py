@@ -7,7 +7,7 @@ from ckptstructs.exchange.average import average
 
 
 def run(options: argparse.Namespace) -> int:
-    copied, averaged = average(options.paths, options.output)
+    copied, averaged = average(options.paths, options.output, options.step)
     if options.json:
         output.print_json({**copied._asdict(), "averaged": averaged})
     else:

@@ -11,7 +11,9 @@ from ckptstructs.graph import paths
 
 
 def run(options: argparse.Namespace) -> int:
-    copied = convert(options.source, options.destination, options.subtree, options.skip)
+    copied = convert(
+        options.source, options.destination, options.subtree, options.skip, options.step
+    )
     if options.json:
         output.print_json(copied._asdict())
     else:

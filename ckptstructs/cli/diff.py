@@ -7,9 +7,11 @@ from typing import Any
 from rich.text import Text
 
 from ckptstructs.cli import numbers, output
+from ckptstructs.errors import ArgumentError
 from ckptstructs.formats import catalog
 from ckptstructs.formats.catalog import Tensor
-from ckptstructs.formats.opening import opened
+from ckptstructs.formats.opening import opened, run_at
+from ckptstructs.formats.run_choice import Step
 from ckptstructs.graph.dtypes import Sort
 
 _COLOURS = {
@@ -20,10 +22,22 @@ _COLOURS = {
 }
 
 
+def _steps(options: argparse.Namespace) -> list[Step]:
+    """One `--step` is for each side that is a run's folder."""
+    steps: list[Step] = options.step or [None]
+    if len(steps) > 2:
+        raise ArgumentError("--step can be given once, or once for each of A and B.")
+    if len(steps) == 2 or steps == [None]:
+        return [steps[0], steps[-1]]
+    are_runs = [bool(run_at(path)) for path in (options.a, options.b)]
+    return [steps[0] if is_run or not any(are_runs) else None for is_run in are_runs]
+
+
 def run(options: argparse.Namespace) -> int:
     found: dict[str, list[dict[str, Any]]] = {kind: [] for kind in _COLOURS}
     same = 0
-    with opened(options.a) as file_a, opened(options.b) as file_b:
+    step_a, step_b = _steps(options)
+    with opened(options.a, step_a) as file_a, opened(options.b, step_b) as file_b:
         for file in (file_a, file_b):
             file.check_whole()
         old, new = (

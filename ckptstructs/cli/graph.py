@@ -19,7 +19,7 @@ def run(options: argparse.Namespace) -> int:
         raise ArgumentError(
             f"Cannot write {target}: end it in {', '.join(_PICTURES)} or .dot."
         )
-    content = dot_graph_from_checkpoint(options.path).encode()
+    content = dot_graph_from_checkpoint(options.path, step=options.step).encode()
     if suffix in _PICTURES:
         try:
             content = graphviz.pipe("dot", suffix[1:], content, quiet=True)

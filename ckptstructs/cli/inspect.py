@@ -1,6 +1,7 @@
 """`ckptstructs inspect`: a checkpoint's tensors as a tree."""
 
 import argparse
+import contextlib
 import fnmatch
 import itertools
 import math
@@ -14,7 +15,7 @@ from ckptstructs.cli import output
 from ckptstructs.errors import ArgumentError
 from ckptstructs.formats import catalog
 from ckptstructs.formats.catalog import Tensor
-from ckptstructs.formats.opening import opened
+from ckptstructs.formats.opening import open_newest
 from ckptstructs.formats.run_folder import step_of
 from ckptstructs.formats.weights_file import WeightsFile
 from ckptstructs.graph import paths
@@ -49,7 +50,7 @@ def _stem(name: str) -> str:
 
 
 def run(options: argparse.Namespace) -> int:
-    with opened(options.path) as file:
+    with contextlib.closing(open_newest(options.path, options.step)) as file:
         tensors = _filtered(catalog.tensors_in(file), options.filter)
         statistics: Statistics = {}
         if options.stats:

@@ -5,13 +5,14 @@ import importlib
 import os
 import signal
 import sys
+import warnings
 from collections.abc import Sequence
 from functools import partial
 
 from ckptstructs import __version__
 from ckptstructs.errors import CheckpointError, CorruptCheckpointError
-from ckptstructs.formats.opening import retried
 from ckptstructs.graph import paths
+from ckptstructs.storage.store import retried
 
 _PATH = "a file of weights, a checkpoint's prefix, or their folder, also as a URL"
 _DESTINATION = "a name that ends in .safetensors, or else a checkpoint's prefix"
@@ -21,6 +22,12 @@ def _depth(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 up")
     return int(text)
+
+
+def _step(text: str) -> int | str:
+    if not (text.isdecimal() or text == "best"):
+        raise argparse.ArgumentTypeError(f"{text!r} is neither a number nor 'best'")
+    return int(text) if text.isdecimal() else text
 
 
 def tolerance(text: str) -> float:
@@ -49,8 +56,18 @@ def _parser() -> argparse.ArgumentParser:
             added.add_argument(argument, metavar=argument.upper(), help=_PATH)
         if name != "graph":
             added.add_argument("--json", action="store_true", help="print JSON")
+        if name != "history":
+            added.add_argument(
+                "--step",
+                type=_step,
+                action="append" if name == "diff" else "store",
+                metavar="N|best",
+                help="the step to take from a run's folder"
+                + ("; give it twice for one each" if name == "diff" else ""),
+            )
         return added
 
+    command("info", "show what made a checkpoint, and when", "path")
     add = command(
         "inspect", "show the paths, shapes, types and sizes", "path"
     ).add_argument
@@ -98,6 +115,17 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_: _tell(str(message))
+        return _run(options)
+
+
+def _tell(message: str) -> None:
+    lines = map(paths.printable, f"ckptstructs: {message}".split("\n"))
+    print(*lines, sep="\n", file=sys.stderr)
+
+
+def _run(options: argparse.Namespace) -> int:
     try:
         # Just this one, since importing is most of a command's time.
         command = importlib.import_module(f"ckptstructs.cli.{options.command}")
@@ -113,6 +141,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
         message = str(error) or "There is not enough memory."
         if isinstance(error, OSError) and error.filename:
             message = f"{error.strerror}: {error.filename}"
-        lines = map(paths.printable, f"ckptstructs: {message}".split("\n"))
-        print(*lines, sep="\n", file=sys.stderr)
+        _tell(message)
         return 1 if isinstance(error, CorruptCheckpointError) else 2

@@ -1,15 +1,17 @@
 """`ckptstructs verify`: reads every tensor against its checksum."""
 
 import argparse
+import contextlib
 from typing import Any
 
 from rich.text import Text
 
 from ckptstructs.cli import history, numbers, output
-from ckptstructs.errors import CorruptCheckpointError
+from ckptstructs.errors import ArgumentError, CorruptCheckpointError
 from ckptstructs.formats import catalog
 from ckptstructs.formats.bundle import location
-from ckptstructs.formats.opening import opened
+from ckptstructs.formats.opening import open_newest
+from ckptstructs.formats.run_choice import Step
 from ckptstructs.formats.run_folder import step_of
 from ckptstructs.formats.weights_file import WeightsFile
 from ckptstructs.graph import paths
@@ -18,13 +20,15 @@ from ckptstructs.storage import places
 
 
 def run(options: argparse.Namespace) -> int:
+    if options.all and options.step is not None:
+        raise ArgumentError("--all checks every step, so leave out --step.")
     if options.all:
         folder, records = history.steps_in(options.path)
         reports = [
             _report(str(folder.prefix(step)), options.finite) for step in records
         ]
     else:
-        reports = [_report(options.path, options.finite)]
+        reports = [_report(options.path, options.finite, options.step)]
     is_fine = all(report["ok"] for report in reports)
     if options.json:
         output.print_json(
@@ -36,17 +40,18 @@ def run(options: argparse.Namespace) -> int:
     return int(not is_fine)
 
 
-def _report(path: str, finite: bool) -> dict[str, Any]:
+def _report(path: str, finite: bool, step: Step = None) -> dict[str, Any]:
     found: dict[str, Any] = {
-        "step": step_of(path),
+        "step": step if isinstance(step, int) else step_of(path),
         "tensors": 0,
         "damaged": [],
         "not_finite": [],
     }
     try:
-        prefix = location.prefix_at(places.resolve(path))
-        found["step"] = prefix and step_of(str(prefix))
-        with opened(prefix or path) as file:
+        if prefix := step is None and location.prefix_at(places.resolve(path)):
+            found["step"] = step_of(str(prefix))
+        with contextlib.closing(open_newest(prefix or path, step)) as file:
+            found["step"] = step_of(file.name)
             found |= {"format": file.format_name, "checksums": file.has_checksums}
             _check(file, found, finite=finite)
     except CorruptCheckpointError as error:

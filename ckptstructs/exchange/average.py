@@ -11,16 +11,20 @@ from ckptstructs.errors import ArgumentError, LoadReport, MismatchError, shorten
 from ckptstructs.exchange import copying
 from ckptstructs.exchange.treatments import Treatment, treatments_in
 from ckptstructs.formats import catalog
-from ckptstructs.formats.opening import opened, retried
-from ckptstructs.formats.run_records import RECORD_KEY
+from ckptstructs.formats.opening import as_step, opened
+from ckptstructs.formats.run_choice import Step
+from ckptstructs.formats.run_records import RECORD_KEY, SETTINGS_KEY
 from ckptstructs.formats.weights_file import WeightsFile
 from ckptstructs.graph.dtypes import Array, Sort
 from ckptstructs.graph.nodes import Node, StackNode, StoredNode
 from ckptstructs.graph.traversal import firm_leaves
 from ckptstructs.storage.places import PathLike
+from ckptstructs.storage.store import retried
 
 
-def average_weights(paths: Iterable[PathLike], destination: PathLike) -> str:
+def average_weights(
+    paths: Iterable[PathLike], destination: PathLike, *, step: Step = None
+) -> str:
     """Writes the mean of several files of one model, holding one tensor at a time.
 
     Floats are summed in double precision. Counters, seeds and plain state come from the
@@ -29,6 +33,7 @@ def average_weights(paths: Iterable[PathLike], destination: PathLike) -> str:
     Args:
         paths: The files, in any form that `load_weights` takes.
         destination: A name that ends in `.safetensors`, or else a checkpoint's prefix.
+        step: The step to take from each, if they are the folders of runs.
 
     Returns:
         The destination, to pass to `load_weights`.
@@ -39,20 +44,20 @@ def average_weights(paths: Iterable[PathLike], destination: PathLike) -> str:
     """
     if not isinstance(paths, Iterable) or isinstance(paths, str | bytes):
         raise TypeError(f"average_weights takes a list of paths, not {paths!r}.")
-    copied, _ = retried(partial(average, list(paths), destination))
+    copied, _ = retried(partial(average, list(paths), destination, as_step(step)))
     if left_out := list(copied.left_out):
         errors.warn(f"{copied.destination} cannot hold {shortened(left_out)}.")
     return copied.destination
 
 
 def average(
-    paths: Sequence[PathLike], destination: PathLike
+    paths: Sequence[PathLike], destination: PathLike, step: Step = None
 ) -> tuple[copying.Copied, int]:
     """Writes the mean of the files. Also returns how many tensors were averaged."""
     if not paths:
         raise ArgumentError("There are no files to average.")
     with contextlib.ExitStack() as stack:
-        sources = [_Source(stack.enter_context(opened(path))) for path in paths]
+        sources = [_Source(stack.enter_context(opened(path, step))) for path in paths]
         place = copying.place_to_write(destination, (s.file for s in sources))
         last = sources[-1]
         for source in sources[:-1]:
@@ -75,7 +80,9 @@ def average(
                 else:
                     yield last.file.read(key)
 
-        copied = copying.copy(last.file, place, values, without=[RECORD_KEY])
+        copied = copying.copy(
+            last.file, place, values, without=[RECORD_KEY, SETTINGS_KEY]
+        )
         return copied, len(weights)
 
 

@@ -4,13 +4,18 @@ from collections.abc import Sequence
 
 from ckptstructs.exchange import copying
 from ckptstructs.formats.opening import opened
+from ckptstructs.formats.run_choice import Step
 from ckptstructs.storage.places import PathLike
 
 
 def convert(
-    source: PathLike, destination: PathLike, subtree: str | None, skip: Sequence[str]
+    source: PathLike,
+    destination: PathLike,
+    subtree: str | None,
+    skip: Sequence[str],
+    step: Step = None,
 ) -> copying.Copied:
-    with opened(source) as file:
+    with opened(source, step) as file:
         place = copying.place_to_write(destination, [file])
         file.check_whole()
         return copying.copy(

@@ -8,15 +8,19 @@ import weakref
 from collections.abc import Iterator, Mapping
 
 from ckptstructs.formats import catalog
-from ckptstructs.formats.opening import open_file, retried
+from ckptstructs.formats.opening import as_step, open_file
+from ckptstructs.formats.run_choice import Step
 from ckptstructs.graph import lookup
 from ckptstructs.graph.dtypes import Array
 from ckptstructs.graph.nodes import Node, StoredNode
 from ckptstructs.graph.traversal import reach
 from ckptstructs.storage.places import PathLike
+from ckptstructs.storage.store import retried
 
 
-def read_weights(path: PathLike, *, subtree: str | None = None) -> Weights:
+def read_weights(
+    path: PathLike, *, step: Step = None, subtree: str | None = None
+) -> Weights:
     """Opens a file of weights as a read-only mapping of paths to NumPy arrays.
 
     The paths are those that `ckptstructs inspect` shows. A tensor is read each time that
@@ -24,12 +28,13 @@ def read_weights(path: PathLike, *, subtree: str | None = None) -> Weights:
 
     Args:
         path: A file in any form that `load_weights` takes.
+        step: In a run's folder, a step's number or `"best"`, as for `load_weights`.
         subtree: The part of the file to show, such as `"model"`. Paths start from there.
 
     Returns:
         The mapping. It holds the file open until its `with` block ends, or it is freed.
     """
-    return retried(lambda: Weights(path, subtree))
+    return retried(lambda: Weights(path, as_step(step), subtree))
 
 
 def _values_in(folded: Node) -> Iterator[tuple[str, Array]]:
@@ -50,8 +55,8 @@ def _values_in(folded: Node) -> Iterator[tuple[str, Array]]:
 
 
 class Weights(Mapping[str, Array]):
-    def __init__(self, path: PathLike, subtree: str | None) -> None:
-        self._file = file = open_file(path)
+    def __init__(self, path: PathLike, step: Step, subtree: str | None) -> None:
+        self._file = file = open_file(path, step)
         self._closer = weakref.finalize(self, file.close)
         try:
             root = file.graph(subtree=subtree).root

@@ -3,26 +3,28 @@
 import graphviz
 
 from ckptstructs.errors import shortened
-from ckptstructs.formats.opening import opened
+from ckptstructs.formats.opening import as_step, opened
+from ckptstructs.formats.run_choice import Step
 from ckptstructs.graph import paths
 from ckptstructs.graph.nodes import Node, OptimizerNode, StoredNode
 from ckptstructs.graph.traversal import leaves_among, reach
 from ckptstructs.storage import places
 
 
-def dot_graph_from_checkpoint(path: places.PathLike) -> str:
+def dot_graph_from_checkpoint(path: places.PathLike, *, step: Step = None) -> str:
     """Returns the DOT source of a picture of a checkpoint's objects and tensors.
 
     Objects that hold no tensor are left out. Dashed edges lead to optimizer slots.
 
     Args:
         path: Any TensorFlow checkpoint, in any form that `load_weights` takes.
+        step: In a run's folder, the step to draw, as for `load_weights`.
     """
     style = {"fontname": "Helvetica", "fontsize": "10"}
     picture = graphviz.Digraph(
         graph_attr={"rankdir": "LR"}, node_attr=style, edge_attr=style
     )
-    with opened(path) as file:
+    with opened(path, as_step(step)) as file:
         nodes = _with_tensors(file.graph().root)
     ids = {node: str(number) for number, node in enumerate(nodes)}
     for node in nodes:

@@ -1,20 +1,21 @@
 """From a path as people give it to an open file, whatever its format."""
 
 import contextlib
-import errno
 import importlib
+import numbers
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar, cast
 
-from ckptstructs.errors import ArgumentError, CheckpointError, ReplacedError, shortened
+from ckptstructs.errors import ArgumentError, CheckpointError, shortened
 from ckptstructs.formats.bundle import location
 from ckptstructs.formats.bundle.reader import Reader
+from ckptstructs.formats.run_choice import Choice, Step
+from ckptstructs.formats.run_folder import Folder
 from ckptstructs.formats.weights_file import WeightsFile
 from ckptstructs.storage import places
 from ckptstructs.storage.places import PathLike, Place
 
 _Result = TypeVar("_Result")
-_MOST_TRIES = 50
 
 # Each reader is imported when it is needed, since h5py is slow to import.
 _HDF5, _ARCHIVE = "keras_files.Hdf5File", "keras_files.Archive"
@@ -32,43 +33,101 @@ _BY_NAME = {
 }
 
 
-def open_file(path: PathLike) -> WeightsFile:
-    """The caller closes it."""
+def as_step(given: Any) -> Step:
+    """Takes a variable or a tensor too, such as `optimizer.iterations`."""
+    if given is None or (isinstance(given, str) and given == "best"):
+        return cast(Step, given)
+    number = given.numpy() if hasattr(given, "numpy") else given
+    number = number.item() if getattr(number, "shape", None) == () else number
+    if not isinstance(number, numbers.Integral) or int(number) < 0:
+        raise ArgumentError(
+            f'step must be a whole number from 0 up, or "best", not {given!r}.'
+        )
+    return int(number)
+
+
+def run_at(path: PathLike) -> Folder | None:
+    """The run whose folder or state file `path` names, if any."""
     given = places.resolve(path)
-    if given.name:  # Spares the usual case a request.
-        with contextlib.suppress(
-            FileNotFoundError, NotADirectoryError, IsADirectoryError
-        ):
-            return Reader(given)
-    if prefix := location.prefix_at(given):
+    if given.name and places.is_file(location.index_of(given)):
+        return None
+    is_state_file = given.name == location.STATE_FILE and places.is_file(given)
+    folder = Folder(given.parent if is_state_file else given)
+    return folder if folder.listing() else None
+
+
+def using(path: PathLike, step: Step, use: Callable[[WeightsFile], _Result]) -> _Result:
+    """Calls `use` with the open file. In a run's folder, that is what a restore would take.
+
+    `use` is called again with an older step if it finds the newest damaged.
+    """
+    given = places.resolve(path)
+    if step is None and (file := _bundle_at(given)):
+        with contextlib.closing(file):
+            return use(file)
+    results: list[_Result] = []
+    if folder := run_at(given):
+        Choice(folder, step).use(lambda file, *_: results.append(use(file)))
+    if results:
+        return results[0]
+    with contextlib.closing(_not_of_a_run(given, step)) as other:
+        return use(other)
+
+
+def open_file(path: PathLike, step: Step = None) -> WeightsFile:
+    """Opens what `using` would use, having checked a run's step. The caller closes it."""
+    given = places.resolve(path)
+    if step is None and (file := _bundle_at(given)):
+        return file
+    chosen: list[Reader] = []
+
+    def take(file: Reader, *_: object) -> None:
+        for key in file.in_turn(list(file.tensors)) if step is None else ():
+            file.check([key])
+        chosen.append(file.detached())
+
+    if folder := run_at(given):
+        Choice(folder, step).use(take)
+    return chosen[0] if chosen else _not_of_a_run(given, step)
+
+
+def open_newest(path: PathLike, step: Step = None) -> WeightsFile:
+    """As `open_file`, but a run's folder means its newest step, whatever that is like."""
+    if step is not None:
+        return open_file(path, step)
+    given = places.resolve(path)
+    return _bundle_at(given) or _not_of_a_run(given, None)
+
+
+@contextlib.contextmanager
+def opened(path: PathLike, step: Step = None) -> Iterator[WeightsFile]:
+    with contextlib.closing(open_file(path, step)) as file:
+        yield file
+
+
+def _bundle_at(prefix: Place) -> Reader | None:
+    """The usual case, which is tried first since that spares it a request."""
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        return Reader(prefix) if prefix.name else None
+    return None
+
+
+def _not_of_a_run(given: Place, step: Step) -> WeightsFile:
+    prefix = location.prefix_at(given)
+    file = prefix or _other_file(given)
+    if step is not None:
+        raise ArgumentError(
+            f"{given} is one checkpoint, and not the folder of a run, so it has no step "
+            f"{step!r} to choose."
+        )
+    if prefix:
         return Reader(prefix)
-    file = _other_file(given)
     module, _, name = _reader_of(file).partition(".")
     reader = getattr(
         importlib.import_module(f"ckptstructs.formats.foreign.{module}"), name
     )
-    opened: WeightsFile = reader(file)
-    return opened
-
-
-@contextlib.contextmanager
-def opened(path: PathLike) -> Iterator[WeightsFile]:
-    with contextlib.closing(open_file(path)) as file:
-        yield file
-
-
-def retried(read: Callable[[], _Result]) -> _Result:
-    """Calls `read`, and again while the file is replaced under it.
-
-    A bucket cannot hold a file open, so a reader starts again if a writer overtakes it.
-    """
-    for _ in range(_MOST_TRIES):
-        try:
-            return read()
-        except ReplacedError as error:
-            reason, name = error.strerror or error, error.filename
-    # Not a FileNotFoundError, which a caller would take for a reason to start over.
-    raise OSError(errno.EBUSY, f"{reason}, in each of {_MOST_TRIES} tries", name)
+    found: WeightsFile = reader(file)
+    return found
 
 
 def _other_file(given: Place) -> Place:

@@ -6,12 +6,15 @@ import json
 import re
 import secrets
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-from ckptstructs.errors import ArgumentError, CorruptCheckpointError
+from ckptstructs.errors import CorruptCheckpointError
 from ckptstructs.formats.bundle import files, location
 from ckptstructs.formats.bundle.reader import Reader
-from ckptstructs.formats.run_records import RECORD_KEY, Record
+from ckptstructs.formats.run_records import RECORD_KEY, SETTINGS_KEY, Record, Settings
+from ckptstructs.formats.weights_file import WeightsFile
 from ckptstructs.graph.dtypes import Sort
 from ckptstructs.storage import places
 from ckptstructs.storage.places import Place
@@ -23,6 +26,10 @@ _STEP = rf"{_STEM}(0|[1-9]\d*)"
 _OWN_FILE = re.compile(
     rf"\.?{_STEP}\.(index|data-\d+-of-\d+|ckptstructs-lock|ckptstructs-staging)"
 )
+_START_NOTE = f".{_STEM}start"
+_WEIGHTS = (".h5", ".hdf5", ".keras", ".pt", ".pth", ".ckpt", ".safetensors")
+# What Orbax, torch's distributed checkpoints and `transformers` put in a step's folder.
+_IN_FOREIGN_STEPS = ("_CHECKPOINT_METADATA", ".distcp", "_model.bin", *_WEIGHTS)
 
 # The names of each step's files, oldest step first.
 Listing = dict[int, list[str]]
@@ -44,6 +51,16 @@ def record_in(file: Reader) -> Record | None:
     except (ValueError, LookupError, TypeError, AttributeError):
         raise file.damaged(f"{RECORD_KEY} cannot be parsed") from None
     return record
+
+
+def settings_in(file: WeightsFile) -> Settings | None:
+    """None for a checkpoint that does not say what made it, as none did before version 3."""
+    if SETTINGS_KEY not in file.tensors:
+        return None
+    try:
+        return dict(json.loads(file.read_text(SETTINGS_KEY)))
+    except (ValueError, TypeError, RecursionError):
+        raise file.damaged(f"{SETTINGS_KEY} cannot be parsed") from None
 
 
 def noted_records(state: bytes, listing: Listing) -> dict[int, Record]:
@@ -89,23 +106,59 @@ class Folder:
     def __init__(self, path: Place) -> None:
         self.path = path
         self.store = places.store_of(self.prefix(0))
-        if is_on_the_web(path):  # It would look empty, and the run start over.
-            raise ArgumentError(
-                f"{path} cannot be listed, as a run's folder must be. load_weights can "
-                "read its newest step."
-            )
+        self._listed: tuple[set[str], Listing] = set(), {}
 
     def prefix(self, step: int) -> Place:
         return self.path / f"{_STEM}{step}"
 
     def listing(self) -> Listing:
-        found: Listing = {}
-        for match in filter(None, map(_OWN_FILE.fullmatch, self.store.names())):
-            found.setdefault(int(match[1]), []).append(match[0])
-        return dict(sorted(found.items()))
+        """A step whose files are those of the last call has the very same list."""
+        names, (earlier, found) = set(self._names()), self._listed
+        found = found.copy()
+        for match in filter(None, map(_OWN_FILE.fullmatch, names ^ earlier)):
+            step = int(match[1])
+            if held := sorted({match[0]}.symmetric_difference(found.pop(step, ()))):
+                found[step] = held
+        self._listed = names, {step: found[step] for step in sorted(found)}
+        return self._listed[1].copy()
+
+    def _names(self) -> list[str]:
+        if not is_on_the_web(self.path):
+            return self.store.names()
+        # A web server lists nothing, but the state file names the steps.
+        steps = re.findall(rf'"{_STEP}"', self.state().decode(errors="replace"))
+        return [files.index_name(f"{_STEM}{step}") for step in steps]
+
+    def newest(self) -> int | None:
+        """The newest step that is committed, whatever is in it."""
+        listing = self.listing()
+        return next((s for s in reversed(listing) if has_index(listing[s])), None)
 
     def foreign_checkpoints(self) -> list[str]:
-        return [name for name in self.store.names() if name.endswith(".index")]
+        """The names of the files and folders of weights that are no steps of ours."""
+        return [
+            name
+            for name in self.store.names()
+            if not name.startswith(".")
+            and (name.endswith((".index", *_WEIGHTS)) or self._is_foreign_step(name))
+        ]
+
+    def _is_foreign_step(self, name: str) -> bool:
+        inside = places.names_in(self.path / name) if name[-1].isdecimal() else []
+        is_a_run = any(map(_OWN_FILE.fullmatch, inside))
+        return not is_a_run and any(n.endswith(_IN_FOREIGN_STEPS) for n in inside)
+
+    def has_foreign_state(self) -> bool:
+        """Whether another manager keeps its list of checkpoints here."""
+        state = self.state()
+        return b"model_checkpoint_path" in state and _STEM.encode() not in state
+
+    def start_note(self) -> dict[str, Any]:
+        """What a `fit` noted as it began, if it has saved no step since."""
+        try:
+            return dict(json.loads(read_whole(self.store, _START_NOTE)))
+        except (FileNotFoundError, NotADirectoryError, ValueError):
+            return {}
 
     def opened(self, step: int) -> contextlib.closing[Reader]:
         """Raises FileNotFoundError if the step is not committed yet, or is deleted."""
@@ -175,13 +228,21 @@ class Folder:
         """Points TensorFlow, and `load_weights`, at `newest`. Returns the new state."""
         lines = [f'model_checkpoint_path: "{_STEM}{newest}"']
         lines += [f'all_model_checkpoint_paths: "{_STEM}{step}"' for step in steps]
-        if copied := self.store.worth_copying(json.dumps(records)):
+        if copied := self.store.worth_copying(partial(json.dumps, records)):
             lines.append(f"# Records {copied}")
         state = "\n".join([*lines, f"# Revision {secrets.token_hex(8)}\n"]).encode()
-        name = location.STATE_FILE
-        with self.store.changing(name), self.store.draft(name, durable=True) as draft:
-            draft.publish(name, state)
+        self._replace(location.STATE_FILE, state)
         return state
+
+    def write_start_note(self, note: dict[str, Any]) -> None:
+        self._replace(_START_NOTE, json.dumps(note).encode())
+
+    def delete_start_note(self) -> None:
+        self.store.delete(_START_NOTE)
+
+    def _replace(self, name: str, content: bytes) -> None:
+        with self.store.changing(name), self.store.draft(name, durable=True) as draft:
+            draft.publish(name, content)
 
     def set_aside(self, step: int, names: list[str]) -> Place:
         """Moves a step's files to a folder of their own. Returns their new prefix.
@@ -199,3 +260,31 @@ class Folder:
         with self.store.changing(name):
             self.store.move(moved, folder)
         return self.path / folder / name
+
+    def set_all_aside(self) -> bool:
+        """Moves every checkpoint to a folder of its own, which is then that run's folder.
+
+        The state file goes last, so after a crash the rest follows to the same folder.
+        Returns whether there was any.
+        """
+        self.delete_start_note()
+        names, foreign = self.store.names(), self.foreign_checkpoints()
+        stems = {name.removesuffix(".index") for name in foreign}
+        moved = [
+            name
+            for name in names
+            if not name.startswith(".")
+            and (
+                _OWN_FILE.fullmatch(name)
+                or name in foreign
+                or re.sub(rf"({files.DATA_SUFFIX}|\.meta)$", "", name) in stems
+            )
+        ]
+        has_state = self.store.has(location.STATE_FILE)
+        moved += [location.STATE_FILE] * has_state
+        for count in itertools.count(1) if moved else ():
+            there = places.names_in(self.path / SET_ASIDE / f"run-{count}")
+            if not there or (has_state and set(there).isdisjoint(moved)):
+                self.store.move(moved, f"{SET_ASIDE}/run-{count}")
+                break
+        return bool(moved)

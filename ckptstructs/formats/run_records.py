@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 # JSON. The format page lists its fields. Version 1 had just `metrics` and `progress`.
 RECORD_KEY = "_CKPTSTRUCTS_RECORD"
 Record = dict[str, Any]
+# JSON too: what made the step. It is apart from the record, since it can be large.
+SETTINGS_KEY = "_CKPTSTRUCTS_SETTINGS"
+Settings = dict[str, Any]
 
 
 def is_finite(record: Record) -> bool:

@@ -114,3 +114,7 @@ def common_settings(config: Mapping[str, Any]) -> str:
     names = ("strides", "pool_size", "dilation_rate", "padding", "go_backwards")
     values = map(config.get, names)
     return repr([list(v) if isinstance(v, list | tuple) else v for v in values])
+
+
+# The name of the slots that `use_ema` keeps.
+AVERAGES = "model_variables_moving_average"

@@ -1,7 +1,13 @@
-"""Steps, counts and metrics as users give them."""
+"""Steps, counts, metrics and configs as users give them."""
 
+import argparse
+import dataclasses
+import enum
+import json
 import numbers
-from collections.abc import Mapping
+import os
+import types
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -45,3 +51,34 @@ def require_monitor(monitor: str, found: Mapping[str, float]) -> None:
             f"monitor={monitor!r} is not among the metrics that are single numbers: "
             f"{', '.join(map(repr, found)) or 'there are none'}."
         )
+
+
+def as_json(config: Any) -> Any:
+    """A copy of a run's config, as it will be read back."""
+    try:
+        return json.loads(json.dumps(config, default=_like_json))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ArgumentError(
+            f"config must be something that JSON can hold: {error}."
+        ) from None
+
+
+def _like_json(value: Any) -> Any:
+    if isinstance(value, argparse.Namespace | types.SimpleNamespace):
+        return vars(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {f.name: getattr(value, f.name) for f in dataclasses.fields(value)}
+    for kind, convert in _CONVERSIONS:
+        if isinstance(value, kind):
+            return convert(value)
+    raise TypeError(f"it has a {type(value).__name__}")
+
+
+_CONVERSIONS: list[tuple[Any, Any]] = [
+    (enum.Enum, lambda member: member.name),
+    (os.PathLike, os.fspath),
+    (np.ndarray | np.generic, lambda array: array.tolist()),
+    (Mapping, dict),
+    (Set, lambda items: sorted(items, key=str)),
+    (Sequence, list),
+]

@@ -1,6 +1,5 @@
 """Writes a checkpoint on another thread, from a copy that training cannot touch."""
 
-import atexit
 import contextlib
 import os
 import sys
@@ -15,6 +14,7 @@ from ckptstructs import interrupts, threads
 from ckptstructs.checkpoint.save import Capture
 from ckptstructs.formats.bundle.writer import Tensor
 from ckptstructs.graph.dtypes import Array
+from ckptstructs.runs import exiting
 from ckptstructs.storage import locks
 
 # About a tenth of a core that something else wants, so a write is slowed but not starved.
@@ -63,6 +63,9 @@ class Writer:
         captured.batches = [self._buffers.copy(captured.batches)]
 
     def start(self, write: Callable[[], object]) -> None:
+        if exiting.has_begun():  # Nothing would wait for another thread.
+            write()
+            return
         locks.drop_abandoned()  # The other thread would wait for them.
         self._job = _IN_FLIGHT[self._folder] = _Job(write)
         self._job.start()
@@ -82,7 +85,7 @@ class Writer:
 
 
 class _Job:
-    """Work in flight. Python waits for it before it exits.
+    """Work in flight. Python waits for it before it exits. A forked child has no part in it.
 
     Nothing here joins the thread: after an interrupted `join`, Python takes it for ended.
     """
@@ -94,9 +97,11 @@ class _Job:
         self._outcome: dict[str, str] = {}  # `setdefault` lets just one thread decide.
         self._running = threading.Lock()
         self._running.acquire()
+        self._process = os.getpid()
 
     def start(self) -> None:
-        atexit.register(self.finish)  # So that a failure is not lost at exit.
+        exiting.UNFINISHED.add(self)
+        exiting.watch()
         with interrupts.held():
             threading.Thread(
                 target=self._run, name="ckptstructs save", daemon=False
@@ -113,10 +118,19 @@ class _Job:
                 self._work.pop()()
         except BaseException as error:
             self._error = error
+        else:
+            exiting.UNFINISHED.discard(self)
         self._is_done = True
         self._running.release()
 
+    @property
+    def failure(self) -> BaseException | None:
+        """Until `finish` has raised it."""
+        return self._error if self._process == os.getpid() else None
+
     def wait(self) -> None:
+        if self._process != os.getpid():
+            return
         if not self._is_started and self._outcome.setdefault("is", "dropped") != "run":
             return  # `start` has raised.
         while not self._is_done:
@@ -125,15 +139,15 @@ class _Job:
     def finish(self) -> None:
         self.wait()
         try:
-            if self._error is not None:
-                raise self._error
+            if self.failure is not None:
+                raise self.failure
         except BaseException as raised:
             if raised is self._error:
                 self._error = None
             raise
         finally:
             if self._error is None:
-                atexit.unregister(self.finish)
+                exiting.UNFINISHED.discard(self)
 
 
 # Only a second thread that waits at once needs more than one look.

@@ -4,6 +4,8 @@ A step is deleted in one place, `_prune`, and only once it has been read, and ne
 steps have been read that replace it. All else that is in the way is set aside.
 """
 
+import contextlib
+import dataclasses
 import errno
 import json
 import time
@@ -14,9 +16,13 @@ from typing import Any
 from ckptstructs import errors, interrupts
 from ckptstructs.checkpoint.save import Capture
 from ckptstructs.distributed.teams import Talk
-from ckptstructs.errors import ArgumentError, CheckpointError, CorruptCheckpointError
+from ckptstructs.errors import (
+    ArgumentError,
+    CheckpointError,
+    CorruptCheckpointError,
+    WriteError,
+)
 from ckptstructs.formats.bundle import commit
-from ckptstructs.formats.bundle.files import data_names
 from ckptstructs.formats.bundle.writer import Tensor
 from ckptstructs.formats.run_folder import (
     Folder,
@@ -28,7 +34,8 @@ from ckptstructs.formats.run_folder import (
 )
 from ckptstructs.formats.run_records import RECORD_KEY, Record, is_finite
 from ckptstructs.runs import finiteness
-from ckptstructs.runs.retention import Retention
+from ckptstructs.runs.retention import DEFAULT_KEEP, Keep, Retention
+from ckptstructs.storage.store import cause_of
 
 # So many of the newest steps are looked at again before an older one is deleted.
 _LOOKED_AT_AGAIN = 4
@@ -45,7 +52,10 @@ class Keeper:
         """`advice` is what to tell a user who saves a step that is not new."""
         self.folder, self.retention, self._advice = folder, retention, advice
         self.passed_over: set[int] = set()
+        self.has_start_note = False
         self._records: dict[int, Record] = {}
+        # The steps that have an index. Those that need no tidying have their very list.
+        self._whole: Listing = {}
         # The state file as this keeper left it. If it differs, so may the records.
         self._state: bytes | None = None
 
@@ -95,7 +105,7 @@ class Keeper:
         Every process writes its part. All else is the chief's work.
         """
         faulty: list[str] = []
-        record = {**record, **self.retention.as_record()}
+        record = record.copy()
         batches = self._noting_record(step, captured, record, faulty, talk)
         prefix, sizes, texts = self.folder.prefix(step), captured.sizes, captured.texts
         write = partial(
@@ -148,27 +158,64 @@ class Keeper:
         folder, listing = self.folder, self.folder.listing()
         aside = self.in_the_way(step, listing, replace=replace)
         aside |= self._survey(listing, aside)
-        self._set_aside(aside, listing)
-        self.passed_over = set()
-        write(names=listing.get(step, []))
+        retention = dataclasses.replace(self.retention, keep=self._keep())
+        record.update(retention.as_record())
+        aside |= self._read_records(retention)
+        with self._having_set_aside(aside):
+            self._set_aside(aside, listing)
+            self.passed_over = set()
+            write(names=listing.get(step, []))
         try:
             with folder.opened(step) as file:
                 self._records[step] = record_in(file) or record
         except (FileNotFoundError, CorruptCheckpointError):
             message = f"Step {step} was deleted or changed as it was saved"
             raise OSError(errno.EIO, message, str(folder.path)) from None
-        self._prune(step, listing)
+        try:
+            self._prune(step, listing, retention)
+        except OSError as error:
+            errors.warn(
+                f"Step {step} is saved, but the older steps that it replaces may still "
+                f"be there, and TensorFlow may take one for the newest. {cause_of(error)}."
+            )
+
+    @contextlib.contextmanager
+    def _having_set_aside(self, steps: Collection[int]) -> Iterator[None]:
+        """For work that moves these steps. A failure must not say that nothing changed."""
+        try:
+            yield
+        except WriteError as error:
+            if not (moved := sorted(set(steps).difference(self.folder.listing()))):
+                raise
+            listed = errors.shortened(list(map(str, moved)))
+            message = f"{cause_of(error)}. Step {listed} has been moved to set-aside."
+            raise WriteError(error.errno, message) from error
 
     def rewind(self, step: int) -> None:
         with self.folder.sole_writer():
             listing = self.folder.listing()
             self._state = None
             records = noted_records(self.folder.state(), listing)
-            self.folder.write_state(step, listing, records)
-            with interrupts.held():
-                for later in reversed([s for s in listing if s > step]):
-                    self.folder.set_aside(later, listing.pop(later))
+            later = [other for other in listing if other > step]
+            with self._having_set_aside(later):
                 self.folder.write_state(step, listing, records)
+                with interrupts.held():
+                    for other in reversed(later):
+                        self.folder.set_aside(other, listing.pop(other))
+                    self.folder.write_state(step, listing, records)
+
+    def start_afresh(self) -> bool:
+        """Sets aside whatever the folder holds. Returns whether it held anything."""
+        if not self.folder.store.names():
+            return False
+        with self.folder.sole_writer(), interrupts.held():
+            self._state = None
+            self.passed_over.clear()
+            return self.folder.set_all_aside()
+
+    def note_start(self, note: dict[str, Any]) -> None:
+        with self.folder.sole_writer():
+            self.folder.write_start_note(note)
 
     def _read(self, step: int, *, closely: bool = False) -> Record | None:
         """None unless it is a manager's step whose index and files' sizes are right."""
@@ -187,49 +234,92 @@ class Keeper:
         return None
 
     def _survey(self, listing: Listing, aside: Collection[int]) -> set[int]:
-        """Reads the records that are new. Returns the steps that prove to be damaged."""
+        """Looks at the steps whose files are new. Returns those that have lost their index."""
         state, self._state = self._state, None
-        present = self.folder.state()
-        known = self._records if state == present else noted_records(present, listing)
-        store, untidy = self.folder.store, []
-        self._records, damaged = {}, set()
-        for step, names in list(listing.items()):
-            if step in aside:
-                continue
-            has_scratch = any(name.startswith(".") for name in names)
+        if (present := self.folder.state()) != state:
+            self._records, self._whole = noted_records(present, listing), {}
+        for step in {
+            *aside,
+            *(self._whole.keys() | self._records.keys()) - listing.keys(),
+        }:
+            self._forget(step)
+        store, untidy, damaged = self.folder.store, [], set()
+        known = self._whole.get
+        for step in [
+            s for s, n in listing.items() if known(s) is not n and s not in aside
+        ]:
+            names = listing[step]
             if has_index(names):
-                if record := known.get(step) or self._read(step):
-                    self._records[step] = record
-                elif step in self.passed_over:
-                    damaged.add(step)
-                prefix = self.folder.prefix(step)
-                if record and (has_scratch or len(data_names(names, prefix.name)) > 1):
-                    untidy.append((prefix, names))
-            elif store.is_changing(
-                self.folder.prefix(step).name
-            ) and not self.folder.is_listed(step):
-                # A save or a deletion crashed here, or in a bucket is under way.
-                if all(map(store.is_abandoned, names)):
-                    commit.remove(self.folder.prefix(step), listing.pop(step))
-            else:
+                self._whole[step] = names
+                if _is_untidy(names) and (self._records.get(step) or self._read(step)):
+                    untidy.append((self.folder.prefix(step), names))
+                    self._whole[step] = names.copy()
+                continue
+            self._forget(step)
+            prefix = self.folder.prefix(step)
+            if not store.is_changing(prefix.name) or self.folder.is_listed(step):
                 damaged.add(step)
+            # A save or a deletion crashed here, or in a bucket is under way.
+            elif all(map(store.is_abandoned, names)):
+                commit.remove(prefix, listing.pop(step))
         for prefix, names in store.affordable(untidy):
             commit.tidy(prefix, names)
         return damaged
 
+    def _forget(self, step: int) -> None:
+        self._whole.pop(step, None)
+        self._records.pop(step, None)
+
+    def _keep(self) -> Keep:
+        """How many steps to keep. An error in reading that must not become a default."""
+        if self.retention.keep is not ...:
+            return self.retention.keep
+        for step in sorted(self._whole, reverse=True):
+            record = self._records.get(step)
+            with contextlib.suppress(CorruptCheckpointError, FileNotFoundError):
+                if record is None:
+                    with self.folder.opened(step) as file:
+                        record = record_in(file)
+            if record:
+                # Before version 3 it was not recorded.
+                keep: Keep = record.get("keep", max(DEFAULT_KEEP, len(self._whole)))
+                return keep
+        return max(DEFAULT_KEEP, len(self._whole))
+
+    def _read_records(self, retention: Retention) -> set[int]:
+        """Reads all that are new or, if no step can be deleted, just the newest few.
+
+        Returns the steps that prove to be damaged.
+        """
+        may_delete = (
+            isinstance(retention.keep, int) and len(self._whole) >= retention.keep
+        )
+        steps = self._whole.keys() - self._records.keys() if may_delete else self._whole
+        count, finite, damaged = len(self._records), 0, set()
+        for step in sorted(steps, reverse=True):
+            if record := self._records.get(step) or self._read(step):
+                self._records[step] = record
+                finite += is_finite(record)
+            elif step in self.passed_over:
+                damaged.add(step)
+                self._forget(step)
+            if finite >= _LOOKED_AT_AGAIN and not may_delete:
+                break
+        if len(self._records) > count:
+            self._records = {
+                step: self._records[step] for step in sorted(self._records)
+            }
+        return damaged
+
     def _set_aside(self, steps: Collection[int], listing: Listing) -> None:
         if steps and self._records:
-            self.folder.write_state(
-                max(self._records), self._whole(listing), self._records
-            )
+            whole = [step for step, names in listing.items() if has_index(names)]
+            self.folder.write_state(max(self._records), whole, self._records)
         for step in sorted(steps, reverse=True):
             self.folder.set_aside(step, listing.pop(step))
 
-    def _whole(self, listing: Listing) -> list[int]:
-        return [step for step, names in listing.items() if has_index(names)]
-
-    def _prune(self, step: int, listing: Listing) -> None:
-        records, retention = self._records, self.retention
+    def _prune(self, step: int, listing: Listing, retention: Retention) -> None:
+        records = self._records
         looked_at = {step}
         while doomed := records.keys() - retention.kept(records):
             newest = [s for s in records if is_finite(records[s])][-_LOOKED_AT_AGAIN:]
@@ -242,11 +332,20 @@ class Keeper:
                     records[other] = record
                 else:
                     del records[other]
-        staying = sorted({*self._whole(listing), step} - doomed)
-        state = self.folder.write_state(
-            step, staying, {s: records[s] for s in staying if s in records}
+        staying = (
+            {s: r for s, r in records.items() if s not in doomed} if doomed else records
         )
+        steps = sorted({*self._whole, step} - doomed)
+        state = self.folder.write_state(step, steps, staying)
         for other in sorted(doomed):
             commit.remove(self.folder.prefix(other), listing[other])
-            del records[other]
-        self._state = state
+            self._forget(other)
+        if self.has_start_note:
+            self.folder.delete_start_note()
+        self._state, self.has_start_note = state, False
+
+
+def _is_untidy(names: Sequence[str]) -> bool:
+    """Whether a crashed save has left scratch files, or the data of a second version."""
+    counts = {name.rpartition("-of-")[2] for name in names if ".data-" in name}
+    return len(counts) > 1 or any(name.startswith(".") for name in names)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 from ckptstructs.checkpoint.load import load_from
 from ckptstructs.distributed.teams import Talk
-from ckptstructs.formats.run_folder import Folder
+from ckptstructs.formats.opening import as_step
+from ckptstructs.formats.run_choice import Step
 from ckptstructs.formats.run_records import Record, latest_ranking
 from ckptstructs.formats.weights_file import WeightsFile
 from ckptstructs.graph import lookup
@@ -15,10 +16,16 @@ from ckptstructs.graph.lookup import Selector
 from ckptstructs.live.plain import require_loadable
 from ckptstructs.live.walk import Walk
 from ckptstructs.matching.match import Rename
-from ckptstructs.runs.arguments import require_monitor, single_numbers, whole_number
+from ckptstructs.runs.arguments import (
+    as_json,
+    require_monitor,
+    single_numbers,
+    whole_number,
+)
+from ckptstructs.runs.identity import Identity, Resume, checked_resume
 from ckptstructs.runs.keeper import Keeper
-from ckptstructs.runs.retention import Retention
-from ckptstructs.runs.run import Run
+from ckptstructs.runs.retention import Keep, Retention
+from ckptstructs.runs.run import Run, folder_of_a_run
 from ckptstructs.storage import places
 
 _IF_NOT_NEW = (
@@ -36,7 +43,13 @@ class CheckpointManager:
     Args:
         root: What to save, as for `save_weights`.
         directory: The folder, or an fsspec URL. It is made at the first save.
-        keep: How many of the newest steps to keep, or None for all.
+        config: Any JSON value that tells this run from another, such as its hyperparameters.
+        resume: What to do with the run that the folder holds. `"same"` resumes it, and raises
+            if its `config` or the settings of a torch optimizer or scheduler differ.
+            `"always"` goes on from it with the new settings. `"never"` moves it to
+            `set-aside`, at the first `restore` or `save`.
+        keep: How many of the newest steps to keep, or None for all. By default, as many
+            as the folder was last told to, or else 3.
         keep_best: How many of the best steps by `monitor` to keep as well.
         keep_every: If given, the steps that are divisible by it are kept as well.
         monitor: The name of a metric to rank the steps by.
@@ -53,7 +66,9 @@ class CheckpointManager:
         root: Any,
         directory: places.PathLike,
         *,
-        keep: int | None = 3,
+        config: Any = None,
+        resume: Resume = "same",
+        keep: Keep = ...,
         keep_best: int = 1,
         keep_every: int | None = None,
         monitor: str | None = None,
@@ -62,12 +77,13 @@ class CheckpointManager:
         skip_frozen: bool = False,
         collective: bool | None = None,
     ) -> None:
-        folder = Folder(places.resolve(directory).absolute())
+        folder = folder_of_a_run(directory)
         retention = Retention.checked(keep, keep_best, keep_every, monitor, mode)
-        require_loadable(Walk(root, is_of_a_run=True))
-        self._run = Run(
-            root, Keeper(folder, retention, _IF_NOT_NEW), skip, skip_frozen, collective
-        )
+        identity = Identity(as_json(config), checked_resume(resume))
+        require_loadable(live := Walk(root, is_of_a_run=True))
+        keeper = Keeper(folder, retention, _IF_NOT_NEW)
+        self._run = Run(root, keeper, identity, skip, skip_frozen, collective)
+        self._run.look_at(live)
         self._ranking = retention.ranking
         self._unrecorded: set[str] = set()
 
@@ -125,7 +141,7 @@ class CheckpointManager:
 
     def restore(
         self,
-        step: int | None = None,
+        step: Step = None,
         *,
         rename: Rename | None = None,
         skip: Selector | Iterable[Selector] = (),
@@ -134,33 +150,56 @@ class CheckpointManager:
     ) -> int | None:
         """Loads `step`, or else the newest step that is intact and, if any is, finite.
 
-        The other arguments are those of `load_weights`.
+        `step` is a number or `"best"`. The other arguments are those of `load_weights`.
 
         Returns:
             The step, or None if the folder holds none.
 
         Raises:
             CorruptCheckpointError: `step`, or every step, is damaged.
-            MismatchError: The checkpoint does not fit the root.
+            MismatchError: The checkpoint does not fit the root, or is of another run.
+            CheckpointError: There is no best step, or the folder is another tool's.
             FileNotFoundError: There is no such `step`.
         """
         with self._run.failing_together():
-            step = None if step is None else whole_number("step", step, least=0)
-            skipped = [*self._run.skip, *lookup.as_selectors(skip)]
+            step, skipped = as_step(step), lookup.as_selectors(skip)
+        options = {"allow_missing": allow_missing, "allow_unused": allow_unused}
+        return self._restore(
+            step, skipped, is_to_resume=False, rename=rename, **options
+        )
 
-        def load(file: WeightsFile, record: Record, talk: Talk) -> None:
+    def _restore(
+        self,
+        step: Step,
+        skip: Sequence[Selector],
+        *,
+        is_to_resume: bool,
+        **options: Any,
+    ) -> int | None:
+        run = self._run
+
+        def load(
+            file: WeightsFile,
+            record: Record,
+            talk: Talk,
+            skip: Sequence[Selector],
+            may_separate: bool,
+        ) -> None:
             load_from(
                 file,
-                self._run.root,
-                rename=rename,
-                skip=skipped,
-                allow_missing=allow_missing,
-                allow_unused=allow_unused,
+                run.root,
+                skip=skip,
+                may_separate=may_separate,
                 unavailable=["subtree"],
                 talk=talk,
+                **options,
             )
 
-        return self._run.restore(step, load)
+        with (
+            run.failing_together()
+        ):  # It may have been built, or given its base, since.
+            run.look_at(Walk(run.root, is_of_a_run=True))
+        return run.restore(step, load, skip, is_to_resume=is_to_resume)
 
     def rewind(self, step: int) -> int:
         """Restores `step`, and moves the later steps to the subfolder `set-aside`.
@@ -172,6 +211,6 @@ class CheckpointManager:
         """
         with self._run.failing_together():
             step = whole_number("step", step, least=0)
-        self.restore(step)
+        self._restore(step, (), is_to_resume=True)
         self._run.set_aside_after(step)
         return step

@@ -3,22 +3,27 @@
 import dataclasses
 import math
 from collections.abc import Iterator, Mapping
+from types import EllipsisType
 
 from ckptstructs.errors import ArgumentError
 from ckptstructs.formats.run_records import Ranking, Record, is_finite, ranking_of
 from ckptstructs.runs.arguments import whole_number
 
+DEFAULT_KEEP = 3
+# `...` stands for what the folder remembers.
+Keep = int | EllipsisType | None
+
 
 @dataclasses.dataclass(frozen=True)
 class Retention:
-    keep: int | None
+    keep: Keep
     keep_every: int | None
     ranking: Ranking | None
 
     @classmethod
     def checked(
         cls,
-        keep: int | None,
+        keep: Keep,
         keep_best: int,
         keep_every: int | None,
         monitor: str | None,
@@ -36,7 +41,9 @@ class Retention:
                 f"values are better, but mode is {mode!r}."
             )
         return cls(
-            None if keep is None else whole_number("keep", keep, least=1),
+            keep
+            if keep is None or keep is ...
+            else whole_number("keep", keep, least=1),
             None
             if keep_every is None
             else whole_number("keep_every", keep_every, least=1),
@@ -45,14 +52,18 @@ class Retention:
 
     def as_record(self) -> Record:
         """These options as a step records them, so a later manager honours them too."""
-        return {"ranking": self.ranking, "keep_every": self.keep_every}
+        return {
+            "keep": self.keep,
+            "ranking": self.ranking,
+            "keep_every": self.keep_every,
+        }
 
     def kept(self, records: Mapping[int, Record]) -> set[int]:
         """The steps that must stay.
 
         `records` is oldest first. A step that is not finite pushes out no finite one.
         """
-        if self.keep is None:
+        if not isinstance(self.keep, int):
             return set(records)
         finite = [step for step, record in records.items() if is_finite(record)]
         milestones = [
@@ -72,7 +83,10 @@ class Retention:
         if self.ranking:
             yield from _best_of(self.ranking, records)
         others: dict[Ranking, dict[int, Record]] = {}
+        usual = self.ranking and list(self.ranking)
         for step, record in records.items():
+            if record.get("ranking", ...) == usual:
+                continue
             for ranking in self._other_rankings(record):
                 others.setdefault(ranking, {})[step] = record
         for ranking, ranked in others.items():

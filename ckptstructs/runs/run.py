@@ -1,43 +1,67 @@
 """Saving and restoring the steps of a run, in one process or in several."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 from ckptstructs import errors
 from ckptstructs.adapters import workers
-from ckptstructs.checkpoint.save import capture
-from ckptstructs.distributed.teams import ALONE, Talk, Team
-from ckptstructs.errors import ArgumentError, CorruptCheckpointError, ReplacedError
-from ckptstructs.formats.opening import retried
-from ckptstructs.formats.run_folder import record_in, step_of
+from ckptstructs.checkpoint.frozen_weights import Base
+from ckptstructs.checkpoint.save import RunHooks, capture
+from ckptstructs.distributed.teams import Talk, Team
+from ckptstructs.errors import (
+    ArgumentError,
+    CorruptCheckpointError,
+    WriteError,
+)
+from ckptstructs.formats.run_choice import Choice, Step
+from ckptstructs.formats.run_folder import Folder, has_index
 from ckptstructs.formats.run_records import Record
 from ckptstructs.formats.weights_file import WeightsFile
 from ckptstructs.graph import lookup
 from ckptstructs.graph.lookup import Selector
 from ckptstructs.live.walk import Walk
-from ckptstructs.runs import choosing
 from ckptstructs.runs.background import Writer
+from ckptstructs.runs.identity import Identity, refuse_foreign
 from ckptstructs.runs.keeper import Keeper
+from ckptstructs.storage import places
+from ckptstructs.storage.store import cause_of, is_on_the_web
 
-# Loads an open step, as one process of a talk.
-Load = Callable[[WeightsFile, Record, Talk], object]
+# Loads an open step, as one process of a talk. The last two are those of `identity.Load`.
+Load = Callable[[WeightsFile, Record, Talk, Sequence[Selector], bool], object]
+
+
+def folder_of_a_run(directory: places.PathLike) -> Folder:
+    path = places.resolve(directory).absolute()
+    if is_on_the_web(path):  # It would look empty, and the run start over.
+        raise ArgumentError(
+            f"{path} cannot be listed, as a run's folder must be. load_weights can read "
+            "its steps."
+        )
+    return Folder(path)
 
 
 class Run:
-    """What the manager and the callback share."""
+    """What the manager and the callback share.
+
+    Attributes:
+        has_folder: Whether the folder is known to be this run's, or has been made so.
+    """
 
     def __init__(
         self,
         root: Any,
         keeper: Keeper,
+        identity: Identity,
         skip: Selector | Iterable[Selector],
         skip_frozen: bool,
         collective: bool | None,
     ) -> None:
         self.root, self.keeper, self.folder = root, keeper, keeper.folder
-        self.skip, self._skip_frozen = lookup.as_selectors(skip), skip_frozen
+        self.identity, self.has_folder = identity, False
+        self.skip, self.skip_frozen = lookup.as_selectors(skip), skip_frozen
+        self._base, self._has_saved = Base(), False
         self._writer = Writer(self.folder.path)
         self.wait = self._writer.wait
         self._is_collective = collective is not False
@@ -79,12 +103,58 @@ class Run:
 
     def records(self) -> dict[int, Record]:
         """The steps that are not known to be damaged, oldest first."""
+        if self.identity.resume == "never" and not self.has_folder:
+            return {}
         passed_over = self.keeper.passed_over
         return {
             step: record
             for step, record in self.folder.records().items()
             if record and not (step in passed_over and record.get("finite", True))
         }
+
+    def look_at(self, live: Walk, *, only_new: bool = False) -> None:
+        """Notes how the root stands before training."""
+        is_at_start = only_new or not self.has_folder
+        if not self.has_folder:
+            self.identity.made_with.clear()
+        self.identity.look_at(live)
+        if self.skip_frozen and is_at_start and not self._has_saved:
+            self._base.note_start(live, only_new=only_new)
+
+    def go_on(self) -> None:
+        """Takes the folder as it is, since this very root has saved its newest step."""
+        self.identity.inherit_config(self.folder)
+        self.has_folder = True
+
+    def wait_for_all(self) -> None:
+        """Also waits for the folder's other writers in this process."""
+        self.wait()
+        self._writer.wait_for_others()
+
+    def _take_folder(self, skip: Sequence[Selector]) -> bool:
+        """The chief's work before a restore. Returns whether it set another run aside."""
+        if self.identity.resume == "never" and not self.has_folder:
+            return self.keeper.start_afresh()
+        self.identity.check(self.folder, skip)
+        return False
+
+    def _take_folder_to_save(self) -> bool:
+        is_afresh = self._take_folder(self.skip)
+        if self.folder.has_foreign_state() and not self.folder.listing():
+            refuse_foreign(self.folder)  # A save would replace that manager's list.
+        return is_afresh
+
+    def _follow_newest_step(self) -> None:
+        """If none can be read, the base is not known, and nothing is left out."""
+        for step in reversed(listing := self.folder.listing()):
+            with (
+                contextlib.suppress(FileNotFoundError, CorruptCheckpointError),
+                self.folder.opened(step) as file,
+            ):
+                return self._base.follow(file)
+        return (
+            self._base.follow(None) if any(map(has_index, listing.values())) else None
+        )
 
     def save(
         self,
@@ -97,79 +167,79 @@ class Run:
     ) -> None:
         """Saves a step. `root` is what to save, if that is more than the run's own."""
         with self.failing_together():
-            self.wait()
-        team, keeper = self.team(), self.keeper
+            (self.wait if self.has_folder else self.wait_for_all)()
+        team, keeper, is_afresh = self.team(), self.keeper, False
         if job := workers.job():
             record = {**record, "job": [job.job, None if team else job.rank, job.size]}
         with workers.talk_of(team) as talk:
             if team:
                 talk.meet(step, partial(_require_one_step, "save"))
+            if not self.has_folder:
+                is_afresh = talk.meet(decide=lambda _: self._take_folder_to_save())
+                self.has_folder = True
             if talk.is_chief and not wait:
                 keeper.in_the_way(step, self.folder.listing(), replace=replace)
+            if self.skip_frozen and not self._has_saved:
+                self._follow_newest_step()
             captured = capture(
                 self.root if root is None else root,
                 self.skip,
-                skip_frozen=self._skip_frozen,
-                is_of_a_run=True,
+                skip_frozen=self.skip_frozen,
+                run=RunHooks(self._base, self.identity.to_record),
                 talk=talk,
             )
+            self._has_saved = True
             if not wait:
                 self._writer.copy(captured)
 
         def write() -> None:
-            with talk:
-                keeper.write(step, captured, record, talk, replace=replace)
+            try:
+                with talk:
+                    keeper.write(step, captured, record, talk, replace=replace)
+            except WriteError as error:
+                if not is_afresh:
+                    raise
+                message = (
+                    f"{cause_of(error)}. The earlier run has been moved to set-aside."
+                )
+                raise WriteError(error.errno, message) from error
 
         if wait:
             write()
         else:
             self._writer.start(write)
 
-    def restore(self, step: int | None, load: Load) -> int | None:
-        with self.failing_together():
-            self.wait()
-            self._writer.wait_for_others()
-        if not (team := self.team()):
-            with workers.talk_of(self.in_lockstep()) as talk:
-                own = self._choose(step, lambda file, record: load(file, record, ALONE))
-                talk.meet(own, partial(_require_one_step, "restore"))
-            return own
-
-        # The chief chooses, and each step that it tries has a talk of its own.
-        def lead(file: WeightsFile, record: Record) -> None:
-            choice.tell([False, step_of(file.name)])
-            with team.talk() as talk:
-                load(file, record, talk)
-
-        with team.talk() as choice:
-            if choice.is_chief:
-                chosen = self._choose(step, lead, is_alone=False)
-                choice.tell([True, chosen])
-                return chosen
-            while True:
-                is_final, chosen = choice.tell(None)
-                if is_final or chosen is None:
-                    return cast(int | None, chosen)
-                with (
-                    contextlib.suppress(CorruptCheckpointError, ReplacedError),
-                    team.talk() as talk,
-                    self.folder.opened(chosen) as file,
-                ):
-                    load(file, record_in(file) or {}, talk)
-
-    def _choose(
-        self, step: int | None, use: choosing.Use, *, is_alone: bool = True
+    def restore(
+        self,
+        step: Step,
+        load: Load,
+        skip: Sequence[Selector] = (),
+        *,
+        is_to_resume: bool = True,
     ) -> int | None:
-        passed_over = self.keeper.passed_over
-        if step is None:
-            return choosing.use_newest(
-                self.folder, use, passed_over, checks_first=is_alone
-            )
-        try:
-            return retried(partial(choosing.use_step, self.folder, step, use))
-        except CorruptCheckpointError:
-            passed_over.add(step)
-            raise
+        """`skip` is what to leave out besides the run's own."""
+        with self.failing_together():
+            self.wait_for_all()
+        skip, keeper = [*self.skip, *skip], self.keeper
+        ranking = keeper.retention.ranking
+        choice = Choice(self.folder, step, ranking, keeper.passed_over, is_to_resume)
+
+        def use(file: WeightsFile, record: Record, talk: Talk) -> None:
+            self.identity.load(file, talk, skip, partial(load, file, record, talk))
+
+        team = self.team()
+        with workers.talk_of(None if team else self.in_lockstep()) as lockstep:
+            chosen = choice.use(use, team, partial(self._take_folder, skip))
+            lockstep.meet(chosen, partial(_require_one_step, "restore"))
+        if chosen is None:
+            with workers.talk_of(team) as talk:
+                talk.meet(decide=lambda _: self._refuse_foreign())
+        self.has_folder = True
+        return chosen
+
+    def _refuse_foreign(self) -> None:
+        if not self.folder.records():  # A trainer may just have saved its first step.
+            refuse_foreign(self.folder)
 
     def set_aside_after(self, step: int) -> None:
         with workers.talk_of(self.team()) as talk:

@@ -9,7 +9,7 @@ import contextlib
 import itertools
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -63,7 +63,7 @@ class LocalStore:
     def fetch(self, wanted: Iterable[tuple[ReadableFile, Range]]) -> None:
         pass
 
-    def worth_copying(self, summary: str) -> str:
+    def worth_copying(self, summarize: Callable[[], str]) -> str:
         return ""
 
     def affordable(self, chores: Sequence[Any]) -> Sequence[Any]:

@@ -14,6 +14,23 @@ from ckptstructs.storage import mounts
 _HELD: weakref.WeakValueDictionary[tuple[int, Path], io.FileIO] = (
     weakref.WeakValueDictionary()
 )
+# No fork comes between opening a lock file and noting it.
+_OPENING = threading.RLock()
+
+
+def _leave_to_parent() -> None:
+    """A forked child shares its parent's locks for as long as it has their files open."""
+    for file in list(_HELD.values()):
+        file.close()
+    _OPENING.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_OPENING.acquire,
+        after_in_parent=_OPENING.release,
+        after_in_child=_leave_to_parent,
+    )
 
 
 @contextlib.contextmanager
@@ -22,8 +39,9 @@ def sole_writer(lock_file: Path) -> Iterator[None]:
     if abandoned := _HELD.get(key := (threading.get_ident(), lock_file)):
         abandoned.close()
     while True:
-        with open(lock_file, "ab", buffering=0) as file:
-            _HELD[key] = file
+        with _OPENING:
+            file = _HELD[key] = open(lock_file, "ab", buffering=0)  # noqa: SIM115
+        with file:
             # The holder that we waited for has deleted its file, so lock the new one.
             if _lock(file.fileno(), lock_file) and not is_at(file.fileno(), lock_file):
                 continue

@@ -9,7 +9,7 @@ import contextlib
 import errno
 import secrets
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -72,6 +72,7 @@ class RemoteStore:
         self._folder, self._fs = folder, folder.fs
         self._spool = Spool()
         self._listed: dict[str, Stat] = {}
+        self._subfolders: set[str] = set()  # Those of the last listing.
 
     def names(self) -> list[str]:
         return sorted(self.stats())
@@ -88,6 +89,11 @@ class RemoteStore:
             path.rpartition("/")[2]: Stat(info["size"], _time_in(info))
             for info in listed
             if (path := info["name"].strip("/")) != self._folder.path.strip("/")
+        }
+        self._subfolders = {
+            info["name"].strip("/").rpartition("/")[2]
+            for info in listed
+            if info["type"] == "directory"
         }
         return self._listed
 
@@ -109,8 +115,8 @@ class RemoteStore:
     def pin(self, names: Iterable[str]) -> dict[str, ReadableFile]:
         return {}
 
-    def worth_copying(self, summary: str) -> str:
-        return summary
+    def worth_copying(self, summarize: Callable[[], str]) -> str:
+        return summarize()
 
     def affordable(self, chores: Sequence[Any]) -> Sequence[Any]:
         return chores[:1]
@@ -155,12 +161,22 @@ class RemoteStore:
             self._fs.rm_file((self._folder / name).path)
 
     def move(self, names: Sequence[str], folder: str) -> None:
+        names = [file for name in names for file in self._files_under(name)]
         for name in names:
             source, target = self._folder / name, self._folder / folder / name
             with _asking(source):
                 self._fs.cp_file(source.path, target.path)  # `mv` would expand a `*`.
         for name in reversed(names):
             self.delete(name)
+
+    def _files_under(self, name: str) -> list[str]:
+        """The files in that subfolder at any depth, or else the name itself."""
+        if name not in self._subfolders:
+            return [name]
+        with _asking(self._folder / name):
+            found = self._fs.find((self._folder / name).path)
+        above = self._folder.path.strip("/")
+        return [path.strip("/").removeprefix(above).strip("/") for path in found]
 
     def sole_writer(self, lock: str) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()

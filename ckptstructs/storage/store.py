@@ -2,7 +2,7 @@
 
 import contextlib
 import errno
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import NamedTuple, Protocol, TypeVar
@@ -13,6 +13,8 @@ from ckptstructs.errors import ReplacedError, WriteError
 # An offset and a size.
 Range = tuple[int, int]
 _Chore = TypeVar("_Chore")
+_Result = TypeVar("_Result")
+_MOST_TRIES = 50
 
 
 class Stat(NamedTuple):
@@ -94,7 +96,7 @@ class Store(Protocol):
         A store whose bytes are near already does not look at `wanted`.
         """
 
-    def worth_copying(self, summary: str) -> str:
+    def worth_copying(self, summarize: Callable[[], str]) -> str:
         """A summary of many files, or "" if reading each of them costs no request."""
 
     def affordable(self, chores: Sequence[_Chore]) -> Sequence[_Chore]:
@@ -110,7 +112,7 @@ class Store(Protocol):
         """Deletes the file, if there is one."""
 
     def move(self, names: Sequence[str], folder: str) -> None:
-        """Moves the files, in this order, to a subfolder, which it makes."""
+        """Moves files or folders that it has listed, in this order, to a subfolder."""
 
     def sole_writer(self, lock: str) -> AbstractContextManager[None]:
         """Keeps out others who ask for this lock, if the store has locks."""
@@ -137,6 +139,7 @@ class Store(Protocol):
 
 
 MOST_STREAMS = 8
+_UNCHANGED = "What was there before is unchanged."
 
 
 def open_existing(
@@ -174,9 +177,13 @@ def read_whole(store: Store, name: str) -> bytes:
 def write_error(error: OSError, folder: object) -> WriteError:
     return WriteError(
         error.errno or errno.EIO,
-        f"Cannot write a checkpoint in {folder}: {error.strerror or error}. "
-        "What was there before is unchanged.",
+        f"Cannot write a checkpoint in {folder}: {error.strerror or error}. {_UNCHANGED}",
     )
+
+
+def cause_of(error: OSError) -> str:
+    """The error's text, for a caller that has changed something before it."""
+    return (error.strerror or str(error)).removesuffix(_UNCHANGED).rstrip(". ")
 
 
 def not_shared_error(name: str, folder: object) -> WriteError:
@@ -189,3 +196,17 @@ def not_shared_error(name: str, folder: object) -> WriteError:
 def is_on_the_web(place: object) -> bool:
     """Whether this is an HTTP URL, where files can be neither listed nor written."""
     return getattr(place, "protocol", "") in ("http", "https")
+
+
+def retried(read: Callable[[], _Result]) -> _Result:
+    """Calls `read`, and again while the file is replaced under it.
+
+    A bucket cannot hold a file open, so a reader starts again if a writer overtakes it.
+    """
+    for _ in range(_MOST_TRIES):
+        try:
+            return read()
+        except ReplacedError as error:
+            reason, name = error.strerror or error, error.filename
+    # Not a FileNotFoundError, which a caller would take for a reason to start over.
+    raise OSError(errno.EBUSY, f"{reason}, in each of {_MOST_TRIES} tries", name)

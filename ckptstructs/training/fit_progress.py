@@ -1,32 +1,35 @@
 """One `fit` under a `TrainingCheckpoint`: when it saves, and what."""
 
 import dataclasses
-import weakref
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from ckptstructs import errors
-from ckptstructs.adapters import generators
+from ckptstructs.adapters import data_digests, generators, settings, workers
 from ckptstructs.adapters.keras import (
+    callback_lists,
     callback_states,
+    csv_logs,
     fit_loop,
     fitting,
     running_values,
 )
+from ckptstructs.adapters.keras import settings as keras_settings
 from ckptstructs.errors import CheckpointError
+from ckptstructs.live.walk import Walk
 from ckptstructs.matching.explain import HOW_TO_BUILD
 from ckptstructs.runs.arguments import require_monitor, single_numbers
+from ckptstructs.runs.identity import several_fits_error
 from ckptstructs.runs.run import Run
+from ckptstructs.training import earlier_fits, history
+from ckptstructs.training.earlier_fits import EarlierFit
 from ckptstructs.training.position import Position
 from ckptstructs.training.resuming import Moment, Resumption, with_moment
 from ckptstructs.training.signals import HeldSignals
 from ckptstructs.training.triggers import Triggers
 
-# The folder, the position and the moment at which each model's last `fit` here ended.
-_ENDED_AT: weakref.WeakKeyDictionary[Any, tuple[Path, Position, Moment]] = (
-    weakref.WeakKeyDictionary()
-)
+# Gives all callbacks their turn.
+Others = Callable[[], object]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,23 +41,37 @@ class Schedule:
 
 
 class FitProgress:
-    """Make it inside `on_train_begin`. Its methods follow the hooks of a callback."""
+    """Make it inside `on_train_begin`.
+
+    Its methods that are named like a callback's hooks run around those of all callbacks.
+
+    Attributes:
+        epoch_logs: The logs that the callbacks share at the end of an epoch, and add to.
+    """
 
     def __init__(
-        self, run: Run, schedule: Schedule, state: Any, params: Any, allow_missing: bool
+        self,
+        run: Run,
+        schedule: Schedule,
+        state: Any,
+        params: Any,
+        listed: Any,
+        allow_missing: bool,
     ) -> None:
         self._run, self._model, self._schedule = run, run.root, schedule
         self._state, self._params = state, params
-        self.loop = fit_loop.of_caller(self._model)
+        self.loop = fit_loop.of_caller(self._model, listed)
         self._resumption = Resumption(run, self.loop, state, allow_missing)
         self._position = Position()
+        self.record = EarlierFit(0, {})
+        self.epoch_logs: Any = None
         self._triggers: Triggers | None = None
+        self._csv_logs: list[csv_logs.CsvLog] = []
         self._unrecorded: set[str] = set()
         # Set until an unbuilt model is built.
         self._weights_at_start: int | None = None
         self._saved: Moment = {}
         self._is_due = self._has_begun = False
-        self._metrics: dict[str, float] = {}
         self._random_at_epoch_start: dict[str, Any] = {}
         self._iterations = 0  # The optimizer's count at the start of the epoch.
         self._reset_for_epoch()
@@ -62,63 +79,122 @@ class FitProgress:
     def _reset_for_epoch(self) -> None:
         self._logs: Any = None
         self._at_validation: tuple[Moment, Callable[[], object]] | None = None
-        self._is_cut = self._is_epoch_saved = False
+        self._is_cut = False
 
     @property
     def callbacks(self) -> list[Any]:
         return self.loop.callback_list.callbacks if self.loop.callback_list else []
 
-    def begin(self) -> None:
-        weights = (
-            None
-            if fitting.is_built(self._model)
-            else fitting.count_weights(self._model)
-        )
-        resumption = self._resumption
-        if self._goes_on() or resumption.load_newest(is_built=weights is None):
-            self._position, self._saved = resumption.position, resumption.moment
-            resumption.restore_callbacks()
-            self._start_at_position()
-        else:
-            self._weights_at_start = weights
-        team, seconds = self._run.in_lockstep(), self._schedule.every_seconds
+    def on_train_begin(self, others: Others, *_: Any) -> None:
+        """The others begin first, so that they see the model as an unbroken run showed it."""
+        run = self._run
+        with run.failing_together():
+            self._note_settings()
+            with csv_logs.spared(self.callbacks) as self._csv_logs:
+                others()
+            run.wait_for_all()
+        try:
+            self._find_position()
+        except BaseException:
+            for log in self._csv_logs:
+                log.close()
+            raise
+        self.record.made_with = run.identity.made_with.copy()
+        run.identity.of_fit["fit"] = self.record.number
+        earlier_fits.note(self._model, run.folder, self.record)
+        run.keeper.has_start_note = True
+        team, seconds = run.in_lockstep(), self._schedule.every_seconds
         self._triggers = Triggers(HeldSignals(self.loop.frame_test()), team, seconds)
 
-    def _goes_on(self) -> bool:
-        """Whether the model has come out of the `fit` that saved the newest step.
+    def _walk(self) -> Walk:
+        return Walk(with_moment(self._model, {}, self._state), is_of_a_run=True)
 
-        It may have been changed since, with a lower rate for one. A load would undo that.
-        """
-        ended = _ENDED_AT.pop(self._model, None)
-        if not ended or ended[0] != self._run.folder.path:
-            return False
-        records = self._run.records()
-        step = max(records, default=None)
-        if step != ended[1].step or not records[step].get("finite", True):
-            return False
-        self._resumption.position, self._resumption.moment = ended[1:]
-        self._resumption.build_config = records[step]["progress"]["build_config"]
-        return True
+    def _note_settings(self) -> None:
+        self._run.look_at(self._walk())
+        given, found = self.loop.given, self._run.identity.of_fit
+        arrays = {name: given.get(name) for name in ("x", "y", "sample_weight")}
+        data = data_digests.of_arrays(arrays)
+        if data and "batch_size" in given:
+            data["batch_size"] = int(given["batch_size"] or 32)
+            data["shuffle"] = settings.plain(given["shuffle"])
+            data["has sample_weight"] = given["sample_weight"] is not None
+        if "class_weight" in given:
+            data["class_weight"] = settings.plain(given["class_weight"])
+        found["layers"] = keras_settings.of_layers(Walk(self._model))
+        found |= {**keras_settings.of_loss(self._model), "data": data}
+        if steps := self._params.get("steps"):
+            found["batches"] = int(steps)
+
+    def _find_position(self) -> None:
+        run, resumption, identity = self._run, self._resumption, self._run.identity
+        is_afresh = identity.resume == "never" and not run.has_folder
+        earlier = None if is_afresh else earlier_fits.last(self._model, run.folder)
+        with workers.talk_of(run.team() if earlier else None) as talk:
+            newest = talk.tell(run.folder.newest() if earlier else None)
+        if earlier and (number := earlier.next_number(newest)) is not None:
+            if earlier.is_amid_others:
+                raise several_fits_error(run.folder)
+            curves = {name: values.copy() for name, values in earlier.history.items()}
+            self.record = EarlierFit(number, curves, newest)
+            self._position.steps_before = newest or 0
+            resumption.build_config = earlier.build_config
+            run.go_on()
+            return self._start_logs_anew()
+        if earlier:
+            identity.most_fits = earlier.number
+            if identity.present() == earlier.last_seen:
+                identity.made_with = earlier.made_with.copy()
+        is_built = fitting.is_built(self._model)
+        weights = None if is_built else fitting.count_weights(self._model)
+        if not resumption.load_newest(is_built=is_built):
+            self._weights_at_start = weights
+            return self._start_logs_anew()
+        self._position, self._saved = resumption.position, resumption.moment
+        curves = self._saved.get("history") or {}
+        if not curves:
+            curves = history.of_older_steps(run.records(), self._position.epoch)
+        is_amid_others = resumption.fit > identity.most_fits
+        number = 0 if is_amid_others else resumption.fit
+        self.record = EarlierFit(number, curves, is_amid_others=is_amid_others)
+        resumption.restore_callbacks(self.callbacks)
+        return self._start_at_position()
+
+    def _start_logs_anew(self) -> None:
+        """A note in the folder serves a `fit` that is killed before its first save."""
+        run, step = self._run, self._position.step
+        note = run.folder.start_note()
+        lines = dict(
+            enumerate(note.get("csv_logs", ()) if note.get("step") == step else ())
+        )
+        for number, log in enumerate(self._csv_logs):
+            log.start(lines.get(number), self.loop.initial_epoch)
+        with workers.talk_of(run.team()) as talk:
+            own = {"step": step, "csv_logs": [log.lines for log in self._csv_logs]}
+            talk.meet(decide=lambda _: run.keeper.note_start(own))
 
     def _start_at_position(self) -> None:
         epoch, epochs = self._position.epoch, self._params.get("epochs")
         where = f"The run in {self._run.folder.path}"
-        if self._resumption.is_loaded and callback_states.have_stopped(self.callbacks):
-            errors.warn(
-                f"{where} was ended by EarlyStopping after {epoch} epochs, so this fit "
-                "trains nothing. To train on, raise its patience or leave it out."
-            )
-        elif epochs and epoch >= epochs:
-            errors.warn(
-                f"{where} has finished its {epoch} epochs, so this fit trains nothing. "
-                "To train on, raise epochs; to start over, use another folder."
-            )
-        else:
+        has_stopped = callback_states.have_stopped(self.callbacks)
+        is_over = has_stopped or (epochs is not None and epoch >= epochs)
+        states = dict(enumerate(self._saved.get("csv_logs") or ()))
+        for number, log in enumerate(self._csv_logs):
+            log.resume(states.get(number, {}), None if is_over else epoch)
+        if not is_over:
             self._warn_if_batches_differ(where)
             self._resumption.wind_forward(self._pass_signal_on)
             fitting.start_at_epoch(self._model, epoch)
             return
-        self._resumption.load_users_state()
+        errors.warn(
+            f"{where} was ended by EarlyStopping after {epoch} epochs, so this fit trains "
+            "nothing. To train on, raise its patience or leave it out."
+            if has_stopped
+            else f"{where} has finished its {epoch} epochs, so this fit trains nothing. To "
+            'train on, run it again with more epochs. To start afresh, pass resume="never".'
+        )
+        self._resumption.wind_to_the_end()
+        if epoch == epochs:
+            callback_states.end_averaging(self.callbacks)
         fitting.start_at_epoch(self._model, max(epoch, epochs or 0))
 
     def _warn_if_batches_differ(self, where: str) -> None:
@@ -129,11 +205,9 @@ class FitProgress:
                 f"epoch now has {here}. That epoch will not see each row once."
             )
 
-    def before_epoch(self, epoch: int) -> None:
+    def on_epoch_begin(self, others: Others, epoch: int, *_: Any) -> None:
         # Now, and not only at the end, which a failing `fit` never reports.
         fitting.start_at_epoch(self._model, None)
-        if not self._has_begun:  # Later callbacks have reset themselves since `begin`.
-            self._resumption.restore_callbacks()
         self._has_begun = True
         self._position.move_to(epoch)
         self._reset_for_epoch()
@@ -142,10 +216,15 @@ class FitProgress:
             self._iterations = (
                 running_values.iterations(self._model) - self._position.batch
             )
+        others()
+        self.record.last_seen = self._run.identity.present()
 
-    def after_batch(self, logs: Any) -> None:
+    def on_train_batch_end(self, others: Others, batch: int, logs: Any = None) -> None:
+        """Unless it saves, it must read nothing from the device."""
+        others()
         if self._weights_at_start is not None:
             self._refuse_if_not_resumable()
+            self._run.look_at(self._walk(), only_new=True)
         position, length = self._position, self._params.get("steps")
         before, self._logs = position.step, logs
         position.batch += self.loop.stride
@@ -156,22 +235,26 @@ class FitProgress:
         elif self._must_save(after_batch=True):
             self._save_in_epoch(self._moment())
 
-    def before_validation(self) -> None:
-        """Comes before any other callback's turn, and so does `after_validation`."""
-        if not self._has_begun or self._at_validation:
-            return
-        self._resumption.enter_validation()
-        self._note_if_cut()
-        # Validating resets the metrics, and may draw from the model's seeds.
-        self._at_validation = self._moment(), running_values.keep_settings(self._model)
-        self._is_due |= self._must_save()
-        self.during_validation()
+    def on_test_begin(self, others: Others, *_: Any) -> None:
+        if self._has_begun and not self._at_validation:
+            self._resumption.enter_validation()
+            self._note_if_cut()
+            # Validating resets the metrics, and may draw from the model's seeds.
+            moment = self._moment()
+            self._at_validation = moment, running_values.keep_settings(self._model)
+            self._is_due |= self._must_save()
+            self._save_if_signalled()
+        others()
 
-    def during_validation(self) -> None:
+    def on_test_batch_end(self, others: Others, *_: Any) -> None:
+        others()
+        self._save_if_signalled()
+
+    def _save_if_signalled(self) -> None:
         if self._at_validation and self._triggers and self._triggers.signal:
             self._save_as_before_validation()
 
-    def after_validation(self) -> None:
+    def _note_if_cut_in_validation(self) -> None:
         model = self._model
         if not self._at_validation:
             self._note_if_cut()
@@ -202,36 +285,42 @@ class FitProgress:
         undo()
         self._save_in_epoch({**moment, "validating": True})
 
-    def after_epoch(self, epoch: int, logs: Any) -> None:
-        if self._is_cut:
-            return
+    def on_epoch_end(self, others: Others, epoch: int, logs: Any = None) -> None:
+        self._note_if_cut_in_validation()
+        self.epoch_logs = logs
+        with callback_states.last_epoch_unannounced(self.callbacks):
+            others()
+        history.add_epoch(self.record.history, self.epoch_logs or {})
+        for log in self._csv_logs:
+            log.note_epoch()
+        self.record.last_seen = self._run.identity.present()
+        if not self._is_cut:
+            self._finish_epoch(epoch)
+        if epoch + 1 == self._params.get("epochs"):
+            callback_states.end_averaging(self.callbacks)
+
+    def _finish_epoch(self, epoch: int) -> None:
         self._position.move_to(epoch + 1)
         every, ranking = self._schedule.every_epochs, self._run.keeper.retention.ranking
-        self._metrics = single_numbers(logs or {}, self._unrecorded)
+        metrics = single_numbers(self.epoch_logs or {}, self._unrecorded)
         is_last = self._model.stop_training or epoch + 1 == self._params.get("epochs")
         # With `validation_freq`, most epochs have no validation metrics.
         is_unranked = self.loop.validates and not self._at_validation
-        lacks_monitor = (
-            ranking and not is_unranked and ranking.monitor not in self._metrics
-        )
+        lacks_monitor = ranking and not is_unranked and ranking.monitor not in metrics
         if (
             self._must_save()
             or is_last
             or lacks_monitor
             or (every and (epoch + 1) % every == 0)
         ):
-            self._save_epoch()
+            self._save(self._moment_between_epochs(), metrics)
+            self._pass_signal_on()
         if ranking and lacks_monitor:
             self._run.wait()
             self.release_signals()
-            require_monitor(ranking.monitor, self._metrics)
+            require_monitor(ranking.monitor, metrics)
 
-    def after_all_callbacks(self) -> None:
-        """Saves the epoch if a later callback has made it the last."""
-        if self._model.stop_training and not (self._is_cut or self._is_epoch_saved):
-            self._save_epoch()
-
-    def end(self) -> None:
+    def on_train_end(self, others: Others, *_: Any) -> None:
         fitting.start_at_epoch(self._model, None)
         try:
             self._run.wait()
@@ -239,8 +328,9 @@ class FitProgress:
                 self._triggers.deliver()
         finally:
             self.release_signals()
-        moment = self._saved if self._position.batch else {}
-        _ENDED_AT[self._model] = (self._run.folder.path, self._position, moment)
+        self.record.last_step = self._position.step
+        self.record.build_config = self._resumption.build_config
+        others()
 
     def release_signals(self) -> None:
         if self._triggers:
@@ -261,10 +351,19 @@ class FitProgress:
             if abs(extra) < stride or (may_be_unseen and extra == stride):
                 self._position.batch = counted
 
-    def _moment(self) -> Moment:
+    def _moment_between_epochs(self) -> Moment:
+        skip_frozen = self._run.skip_frozen
         return {
-            "callbacks": callback_states.read(self.callbacks),
+            "callbacks": callback_states.read(self.callbacks, skip_frozen=skip_frozen),
+            "csv_logs": [log.state() for log in self._csv_logs],
+            "history": self.record.history,
             "random": generators.global_states(),
+        }
+
+    def _moment(self) -> Moment:
+        callback_lists.finish_batch(self.loop.callback_list)
+        return {
+            **self._moment_between_epochs(),
             "random_at_epoch_start": self._random_at_epoch_start,
             "metrics": running_values.metric_values(self._model),
             "logs": running_values.on_host(self._logs or self._saved.get("logs") or {}),
@@ -274,15 +373,6 @@ class FitProgress:
         self._count_last_execution()
         if self._position.batch and not self._is_cut:
             self._save(moment, {})
-        self._pass_signal_on()
-
-    def _save_epoch(self) -> None:
-        moment = {
-            "callbacks": callback_states.read(self.callbacks),
-            "random": generators.global_states(),
-        }
-        self._save(moment, self._metrics)
-        self._is_epoch_saved = True
         self._pass_signal_on()
 
     def _save(self, moment: Moment, metrics: dict[str, float]) -> None:
@@ -295,9 +385,12 @@ class FitProgress:
             "batches": self._params.get("steps"),
             "build_config": resumption.build_config,
         }
+        record: dict[str, Any] = {"metrics": metrics, "progress": progress}
+        if metrics and callback_states.scores_with_averages(self.callbacks):
+            record["scored_averages"] = True
         self._run.save(
             self._position.step,
-            {"metrics": metrics, "progress": progress},
+            record,
             root=with_moment(self._model, moment, self._state),
             # The last batch of an epoch may have been saved before the epoch ended.
             replace=True,

@@ -1,7 +1,7 @@
 """Brings a `fit` back to where a step of its folder left it."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,17 +12,21 @@ from ckptstructs.adapters.keras.fit_loop import Loop
 from ckptstructs.checkpoint.load import load_from
 from ckptstructs.distributed.teams import Talk
 from ckptstructs.errors import CheckpointError, MismatchError
+from ckptstructs.formats.run_folder import settings_in
 from ckptstructs.formats.run_records import Record
 from ckptstructs.formats.weights_file import WeightsFile
+from ckptstructs.graph.lookup import Selector
 from ckptstructs.live.states import ObjectState
 from ckptstructs.live.walk import FIT, USERS_STATE, FitRoot
 from ckptstructs.runs.run import Run
 from ckptstructs.training.position import Position
 
-# What a file holds beside the model. A step at an epoch's end has just the first two.
+# What a file holds beside the model. A step at an epoch's end has just the first four.
 Moment = dict[str, Any]
 _PARTS = (
     "callbacks",
+    "csv_logs",
+    "history",
     "random",
     "random_at_epoch_start",
     "metrics",
@@ -57,8 +61,7 @@ class Resumption:
     position: Position = dataclasses.field(default_factory=Position)
     build_config: Any = None
     batches: int | None = None  # How many an epoch had.
-    # False if the model has just come out of the `fit` that saved the step.
-    is_loaded: bool = False
+    fit: int = 0  # How many fits of the run came before the one that saved the step.
     # False if the step has only the generators of another process.
     is_own: bool = True
 
@@ -66,7 +69,7 @@ class Resumption:
         """Returns whether there was a step."""
         records = []
 
-        def load(file: WeightsFile, record: Record, talk: Talk) -> None:
+        def load(file: WeightsFile, record: Record, *others: Any) -> None:
             if "progress" not in record:
                 raise CheckpointError(
                     f"{self.run.folder.path} was written by a CheckpointManager, and does "
@@ -76,11 +79,12 @@ class Resumption:
             self.build_config = record["progress"]["build_config"]
             if not is_built and self.build_config is not None:
                 fitting.rebuild(self.run.root, self.build_config)
-            self._load(file, record, talk, held_back=f"{FIT}/{USERS_STATE}")
+            self.fit = (settings_in(file) or {}).get("fit", 0)
+            self._load(file, record, *others, held_back=f"{FIT}/{USERS_STATE}")
 
         step = self.run.restore(None, load)
         if step is not None:
-            self.position, self.is_loaded = Position.of_step(step, records[-1]), True
+            self.position = Position.of_step(step, records[-1])
             self.batches = records[-1]["progress"].get("batches")
             self._note_whose(records[-1])
         return step is not None
@@ -99,6 +103,9 @@ class Resumption:
         file: WeightsFile,
         record: Record,
         talk: Talk,
+        skip: Sequence[Selector],
+        may_separate: bool,
+        *,
         held_back: str | None = None,
     ) -> None:
         self.moment.update(dict.fromkeys(_PARTS))
@@ -106,7 +113,8 @@ class Resumption:
             load_from(
                 file,
                 with_moment(self.run.root, self.moment, self.state),
-                skip=self.run.skip,
+                skip=skip,
+                may_separate=may_separate,
                 held_back=held_back,
                 allow_missing=self.allow_missing,
                 unavailable=_NOT_OF_THE_CALLBACK,
@@ -120,21 +128,30 @@ class Resumption:
             raise MismatchError(f"{error}\n{advice}", error.report) from None
 
     def load_users_state(self) -> None:
-        if self.is_loaded and self.state is not None:
+        if self.state is not None:
             self.run.restore(self.position.step, self._load)
 
-    def restore_callbacks(self) -> None:
-        # A `fit` that follows one that ended starts its callbacks anew, as in Keras.
-        if self.loop.callback_list and (self.is_loaded or self.position.batch):
-            states = self.moment.get("callbacks") or {}
-            callback_states.write(self.loop.callback_list.callbacks, states)
+    def restore_callbacks(self, callbacks: Sequence[Any]) -> None:
+        states = self.moment.get("callbacks") or {}
+        if changed := {change.keys[0] for change in self.run.identity.changes}:
+            has_new_scores = not changed.isdisjoint(("loss", "loss_weights", "data"))
+            states = callback_states.for_new_settings(
+                states, has_new_scores=has_new_scores
+            )
+        callback_states.write(callbacks, states)
+
+    def wind_to_the_end(self) -> None:
+        """For a `fit` with nothing left to train. The script may go on to another."""
+        first = self.position.first_epoch or 0
+        if self.loop.leaves_data_changed:
+            self.loop.pass_epochs(first, self.position.epoch - first)
+        self.load_users_state()
+        self._set_generators("random")
 
     def wind_forward(self, poll: Callable[[], object]) -> None:
         """Passes the finished epochs now, and the first batches of the next as it starts."""
         loop, position = self.loop, self.position
         first = position.first_epoch or 0
-        if not self.is_loaded:
-            self.moment["random"] = generators.global_states()
         if not loop.can_skip:
             if position.batch:
                 errors.warn(
@@ -142,10 +159,8 @@ class Resumption:
                     f"starts again, and its first {position.batch} batches count twice."
                 )
             position.batch, position.steps_before = 0, position.step
-        elif self.is_loaded or loop.has_arrays:
+        else:
             loop.pass_epochs(first, position.epoch - first)
-        else:  # The data itself has been through those epochs.
-            position.first_epoch = position.epoch
         # An iterator in the user's state must not be read past its end.
         if not (position.batch and loop.reads_on):
             self.load_users_state()
@@ -158,7 +173,6 @@ class Resumption:
 
     def _enter_epoch(self, undo: Callable[[], object]) -> None:
         undo()
-        self.load_users_state()
         values = self.moment.get("metrics")
         if values and not running_values.set_metrics(
             self.run.root, values, self.loop.build_metrics
@@ -167,6 +181,7 @@ class Resumption:
                 "The model's metrics are not those that were saved, so the logs of epoch "
                 f"{self.position.epoch} cover only the batches that remain."
             )
+        self.load_users_state()
         self._set_generators("random")
 
     def enter_validation(self) -> None:

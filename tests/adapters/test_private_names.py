@@ -14,7 +14,13 @@ import pytest
 
 from ckptstructs import List, load_weights, save_weights
 from ckptstructs.adapters import generators
-from ckptstructs.adapters.keras import callback_states, fit_loop, running_values
+from ckptstructs.adapters.keras import (
+    callback_lists,
+    callback_states,
+    fit_loop,
+    indexed_data,
+    running_values,
+)
 from ckptstructs.adapters.keras.layer_nodes import CONTAINERS, LAYERS, METRICS, SEEDS
 from ckptstructs.adapters.keras.optimizer_nodes import OPTIMIZERS
 from ckptstructs.adapters.keras.variables import VARIABLES
@@ -39,6 +45,7 @@ from tests.support import (
     needs_tensorflow,
     randomised,
 )
+from tests.training.test_resuming import SHUFFLES, InOrder
 
 pytestmark = pytest.mark.stack
 
@@ -77,7 +84,10 @@ USED = {
             ]
         ),
     ),
-    "model": (fitted, ["_initial_epoch" if KERAS_3 else "_training_state"]),
+    "model": (
+        fitted,
+        ["_compile_config", "_initial_epoch" if KERAS_3 else "_training_state"],
+    ),
     "functional model": (
         lambda: keras.Model(x := keras.Input((3,)), dense()(x)),
         ["_nodes_by_depth", "_inbound_nodes"]
@@ -227,6 +237,10 @@ if BACKEND == "torch":
         lambda: torch.optim.SGD([torch.zeros(1)]),
         ["_optimizer_step_post_hooks"],
     )
+    USED["one cycle"] = (
+        lambda: torch.optim.lr_scheduler.OneCycleLR(USED["torch optimizer"][0](), 1, 9),
+        ["_schedule_phases"],
+    )
     USED["chained schedulers"] = (
         lambda: torch.optim.lr_scheduler.ChainedScheduler(
             [torch.optim.lr_scheduler.ConstantLR(USED["torch optimizer"][0]())]
@@ -354,8 +368,12 @@ def test_the_loop_of_fit_is_in_reach():
     found = {}
 
     class Look(keras.callbacks.Callback):
+        def set_model(self, model):
+            super().set_model(model)
+            self.listed = callback_lists.of_caller()
+
         def on_train_begin(self, logs=None):
-            loop = fit_loop.of_caller(self.model)
+            loop = fit_loop.of_caller(self.model, self.listed)
             found.update(vars(loop), can_skip=loop.can_skip, is_in=loop.frame_test())
             assert found["is_in"](inspect.currentframe())
 
@@ -365,11 +383,11 @@ def test_the_loop_of_fit_is_in_reach():
 
     assert found["can_skip"]
     assert found["validates"]
-    assert found.get("has_arrays", False) == KERAS_3
+    assert found["given"].keys() == set(fit_loop._OF_THE_DATA)
     assert not found["is_in"](inspect.currentframe())
     assert not KERAS_3 or hasattr(net, "_symbolic_build")
     listed = found["callback_list"]
-    for name in ("_async_train", "_async_test"):
+    for name in ("_futures", "_flush_futures"):
         assert hasattr(listed, name) == hasattr(listed, "_async_dispatch")
     data = found["_data"]
     if not KERAS_3:
@@ -377,6 +395,33 @@ def test_the_loop_of_fit_is_in_reach():
     elif hasattr(data, "__next__"):  # Older versions keep no iterator to finish.
         assert hasattr(data, "_enumerate_iterator")
         assert hasattr(data, "_epoch_iterator")
+
+
+@pytest.mark.skipif(not SHUFFLES, reason="older versions read each batch")
+@pytest.mark.parametrize("make", [lambda: (X, X), lambda: (InOrder(workers=2),)])
+def test_indexed_data_is_in_reach(make):
+    class Look(keras.callbacks.Callback):
+        def on_train_begin(self, logs=None):
+            frames = callback_lists.stack(inspect.currentframe())
+            [names] = [f.f_locals for f in frames if f.f_code.co_name == "fit"]
+            found.append(names["epoch_iterator"])
+
+    net, found = built(Net(dense())), []
+    net.compile("sgd", "mse")
+    net.fit(*make(), verbose=0, callbacks=[Look()])
+    [data] = found
+
+    assert indexed_data.can_skip(data)
+    assert {"_current_iterator", "_steps_seen", "_num_batches"} <= vars(data).keys()
+    for owner in (data, data.data_adapter):
+        assert hasattr(owner, "_get_iterator")
+    if enqueuer := getattr(data.data_adapter, "enqueuer", None):
+        assert hasattr(enqueuer, "_send_py_dataset")
+    elif ON_TENSORFLOW:
+        gather = indexed_data._gather_of(data)
+        assert gather._map_func._func.__name__ == "grab_batch"
+        assert type(gather._input_dataset).__name__ == "_ZipDataset"
+        assert data._distributed_dataset is not None
 
 
 def test_keras_callbacks_keep_their_state_where_we_look():
@@ -390,8 +435,16 @@ def test_keras_callbacks_keep_their_state_where_we_look():
         callback.on_train_begin()
         assert callback.monitor_op or callback._set_monitor_op() or callback.monitor_op
 
-    found = [tuple(state) for state in callback_states.read(made).values()]
-    assert found == list(callback_states._ATTRIBUTES.values())
+    states = callback_states.read(made, skip_frozen=False)
+    assert (
+        list(map(tuple, states.values())) == [*callback_states._ATTRIBUTES.values()][:3]
+    )
+    board = inspect.getsource(keras.callbacks.TensorBoard)
+    assert "_global_train_batch" in board
+    assert "_global_test_batch" in board or "_train_step" in board
+    if KERAS_3:
+        for name in ("_ema_weights_in_model", "_finalize_ema_values"):
+            assert hasattr(keras.callbacks.SwapEMAWeights(), name)
 
 
 @needs_keras_3

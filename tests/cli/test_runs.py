@@ -2,12 +2,19 @@
 
 import datetime
 import time
+import warnings
 
 import numpy as np
 import pytest
 
-from ckptstructs import CheckpointManager, CheckpointWarning, save_weights
-from tests.support import built, dense
+from ckptstructs import (
+    CheckpointManager,
+    CheckpointWarning,
+    TrainingCheckpoint,
+    save_weights,
+)
+from ckptstructs.cli.main import main
+from tests.support import X, Y, built, dense, keras
 
 
 @pytest.fixture
@@ -66,3 +73,44 @@ def test_diff_sees_that_adapters_have_other_bases(run, tmp_path):
 
     found = run("diff", tmp_path / "a", tmp_path / "b", code=1)
     assert "base/kernel  left out as frozen" in found
+
+
+def test_info(run, tmp_path):
+    model = keras.Sequential([keras.Input((3,)), dense()])
+    model.compile(keras.optimizers.Adam(0.25), "mse")
+    callback = TrainingCheckpoint(
+        tmp_path, config={"[b]": "é"}, monitor="loss", mode="max"
+    )
+    model.fit(X, Y, epochs=2, verbose=0, callbacks=[callback])
+    found = run("info", tmp_path, "--json")
+
+    assert (found["step"], found["config"]) == (2, {"[b]": "é"})
+    assert found["metrics"] == {"loss": callback.history["loss"][1]}
+    assert {"class": "Adam", "learning_rate": 0.25}.items() <= found["optimizer"][
+        "optimizer"
+    ].items()
+    assert found["versions"]["numpy"] == np.__version__
+    assert (
+        abs(datetime.datetime.fromisoformat(found["time"]).timestamp() - time.time())
+        < 99
+    )
+    assert "[b]: é" in run("info", tmp_path, "--step", "1")
+    plain = run("info", save_weights(model, tmp_path / "plain"), "--json")
+    assert (plain["step"], plain["optimizer"]) == (
+        None,
+        {"optimizer": {"class": "Adam"}},
+    )
+
+
+def test_only_verify_and_inspect_take_the_newest_step(run, folder, capsys):
+    for command in ("verify", "inspect"):
+        assert run(command, folder, "--json")["step"] == 4
+        assert run(command, folder, "--json", "--step", "best")["step"] == 2
+    assert "0 changed" not in run(
+        "diff", folder, folder, "--step", "3", "--step", "4", code=1
+    )
+    run("diff", folder, folder / "ckptstructs-2", "--step", "best")
+    with warnings.catch_warnings():
+        warnings.simplefilter("always")
+        assert main(["diff", str(folder), str(folder / "ckptstructs-3")]) == 0
+    assert capsys.readouterr().err.startswith("ckptstructs: Restoring step 3 instead.")

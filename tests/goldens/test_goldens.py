@@ -119,6 +119,7 @@ def test_all_json_fits_the_published_schema():
     names = {
         "_NOTES": "notes",
         "_RECORD": "record",
+        "_SETTINGS": "settings",
         "_PROCESSES": "processes",
         "-json": "state",
     }
@@ -237,6 +238,22 @@ def test_a_runs_folder(written_on, tmp_path):
 
     assert_same(expected(model), model)
     assert (model.history.epoch, manager.steps) == ([3], [4, 8])
+
+
+@pytest.mark.parametrize("written_on", ["keras2", "keras3"])
+def test_a_folder_that_does_not_say_how_many_to_keep_keeps_as_many_as_it_holds(
+    written_on, tmp_path
+):
+    for step, file in itertools.product(
+        range(1, 6), (FOLDER / written_on / "v2-folder").glob("*-7.*")
+    ):
+        shutil.copy(file, tmp_path / file.name.replace("-7.", f"-{step}."))
+    for step in (6, 7):
+        (manager := ckptstructs.CheckpointManager({"w": np.ones(2)}, tmp_path)).save(
+            step
+        )
+
+    assert manager.steps == [3, 4, 5, 6, 7]
 
 
 @pytest.mark.parametrize("written_on", ["keras2", "keras3"])

@@ -197,10 +197,10 @@ def test_a_second_fit_keeps_what_was_changed_in_between(tmp_path):
     train(model, [TrainingCheckpoint(tmp_path)], epochs=1)
     model.compile(keras.optimizers.SGD(0.25), "mse", jit_compile=False)
 
-    assert train(model, [TrainingCheckpoint(tmp_path)], epochs=2) == [1]
+    assert train(model, [TrainingCheckpoint(tmp_path)], epochs=2) == [0, 1]
     assert model.optimizer.learning_rate.numpy() == 0.25
-    assert steps_in(tmp_path) == [4, 8]
-    with pytest.raises(CheckpointError, match="give TrainingCheckpoint a new folder"):
+    assert steps_in(tmp_path) == [4, 8, 12]
+    with pytest.raises(CheckpointError, match="Use a folder for each fit"):
         train(new_model(), [TrainingCheckpoint(tmp_path)])
 
 

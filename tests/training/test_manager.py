@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from ckptstructs import (
+    CheckpointError,
     CheckpointManager,
     CheckpointWarning,
     CorruptCheckpointError,
@@ -169,8 +170,8 @@ def test_it_deletes_only_what_it_wrote(tmp_path):
     (tmp_path / "ckptstructs-3.txt").write_text("notes")
     others = set(os.listdir(tmp_path))
 
-    with pytest.warns(CheckpointWarning, match=r"Starting over: ckpt-1\.index"):
-        assert counter.restore() is None
+    with pytest.raises(CheckpointError, match=r"something else wrote: ckpt-1\.index"):
+        counter.restore()
     counter.save(2, 3, 4)
 
     assert others < set(os.listdir(tmp_path))

@@ -2,10 +2,13 @@
 
 import contextlib
 import gc
+import inspect
 import random
 import signal
+import threading
 import time
 import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -166,7 +169,7 @@ def test_killed_again_and_again(data, tmp_path):
     resumed = fit([TrainingCheckpoint(tmp_path), watches[-1]], data, epochs=4)
 
     assert_alike(whole, resumed)
-    assert watches[-1].batches == oracle.batches[12:]
+    assert watches[-1].batches == oracle.batches[11:]
     assert watches[1].logs | watches[2].logs == oracle.logs
     assert steps_in(tmp_path)[-1] == 20
 
@@ -238,8 +241,6 @@ def test_keras_callbacks_resume_and_a_stopped_run_stays_stopped(at, action, tmp_
         again = run("cut", watch := Watch())
     assert_alike(whole, again)
     assert not watch.batches
-    run("cut", watch, again)
-    assert list(watch.logs) == [5]
 
 
 def test_a_stop_at_the_last_batch_finishes_the_epoch(tmp_path):
@@ -249,29 +250,126 @@ def test_a_stop_at_the_last_batch_finishes_the_epoch(tmp_path):
     assert list(watch.logs) == [1, 2]
 
 
-def test_a_second_fit_goes_on_from_a_stop_in_mid_epoch(tmp_path):
-    whole, model = fit([oracle := Watch()]), new_model()
-    fit([Watch((1, 1), stop), TrainingCheckpoint(tmp_path)], model=model)
-    assert steps_in(tmp_path) == [5, 7]
-    fit([watch := Watch(), TrainingCheckpoint(tmp_path)], model=model)
+def test_a_later_fit_trains_what_it_would_without_the_callback(tmp_path):
+    def script(*ours):
+        model = fit([Watch((1, 1), stop), *ours])
+        model.optimizer.learning_rate.assign(0.01)
+        fit([*ours], model=model, epochs=2)
+        return fit([*ours], model=model, epochs=3, initial_epoch=2)
+
+    callback = TrainingCheckpoint(tmp_path, keep=None)
+
+    assert_alike(script(), script(callback))
+    assert steps_in(tmp_path) == [5, 7, 12, 17, 22]
+    assert len(callback.history["loss"]) == 5
+
+
+def test_the_same_model_resumes_after_its_fit_has_raised(tmp_path):
+    def lower():
+        return keras.callbacks.LearningRateScheduler(lambda _, rate: float(rate) / 2)
+
+    whole, model = fit([lower()]), new_model()
+    with pytest.raises(InterruptedError):
+        fit([lower(), TrainingCheckpoint(tmp_path), Watch((1, 2), crash)], model=model)
+    fit([lower(), TrainingCheckpoint(tmp_path)], model=model)
 
     assert_alike(whole, model)
-    assert watch.logs == {epoch: oracle.logs[epoch] for epoch in (1, 2)}
 
 
-def test_a_mid_epoch_resume_with_another_batch_size_warns(tmp_path):
+def test_going_on_in_mid_epoch_with_another_batch_size_warns(tmp_path):
     fit([TrainingCheckpoint(tmp_path), Watch((0, 1), stop)])
+    callback = TrainingCheckpoint(tmp_path, resume="always")
 
     with pytest.warns(CheckpointWarning, match="batch 2 of 5, but an epoch now has 4"):
-        new_model().fit(X, Y, 3, verbose=0, callbacks=[TrainingCheckpoint(tmp_path)])
+        new_model().fit(X, Y, 3, verbose=0, callbacks=[callback])
 
 
-def test_a_callback_that_comes_too_late_gives_a_warning(tmp_path):
-    with pytest.warns(CheckpointWarning, match="EarlyStopping comes after"):
-        fit(
-            [TrainingCheckpoint(tmp_path), keras.callbacks.EarlyStopping("loss")],
-            epochs=1,
+@pytest.mark.skipif(not SHUFFLES, reason="older versions read each batch")
+@pytest.mark.parametrize("options", [{}, {"steps_per_epoch": 15}, {"workers": 2}])
+def test_a_resume_does_not_read_the_batches_that_it_skips(options, tmp_path):
+    class Counted(InOrder):
+        def __len__(self):
+            return 60
+
+        def __getitem__(self, index):
+            read.append(index)
+            return super().__getitem__(index % 5)
+
+    def run(*callbacks):
+        data, model = (
+            Counted(workers=options.get("workers", 1), max_queue_size=2),
+            new_model(),
         )
+        steps = options.get("steps_per_epoch")
+        model.fit(data, epochs=3, steps_per_epoch=steps, verbose=0, callbacks=callbacks)
+        return model
+
+    read, last = [], options.get("steps_per_epoch", 60) - 1
+    whole = run()
+    run(TrainingCheckpoint(tmp_path), Watch((2, last - 2), stop))
+    read.clear()
+    resumed = run(TrainingCheckpoint(tmp_path))
+
+    # Two are left to train on. Keras reads ahead, and looks at the first few to build.
+    assert len(read) < 30
+    if "workers" not in options:  # Their shuffled order hangs on timing.
+        assert_alike(whole, resumed)
+
+
+@pytest.mark.skipif(
+    not SHUFFLES or BACKEND == "tensorflow", reason="it slices in a graph"
+)
+def test_a_resume_does_not_read_the_rows_that_it_skips(tmp_path):
+    class Counted(np.ndarray):
+        def __getitem__(self, rows):
+            read.extend([rows] * (not isinstance(rows, slice)))
+            return np.asarray(self)[rows]
+
+    def run(*callbacks):
+        x = np.tile(X, (5, 1))
+        new_model().fit(x.view(Counted), x, 1, 2, verbose=0, callbacks=callbacks)
+
+    read = []
+    run(TrainingCheckpoint(tmp_path), Watch((1, 46), stop))
+    assert len(read) >= 97
+    read.clear()
+    run(TrainingCheckpoint(tmp_path))
+
+    assert 3 <= len(read) <= 5
+
+
+@needs_keras_3
+def test_between_saves_nothing_is_read_from_the_device(tmp_path):
+    class Unreadable:
+        def __float__(self):
+            readers.add(threading.current_thread())
+            return 0.0
+
+    def run(callbacks):
+        model = new_model()
+        model.make_train_function()
+        train = model.train_function
+
+        def marked(*given):
+            found = train(*given)
+            (found[0] if BACKEND == "jax" else found)["mark"] = Unreadable()
+            return found
+
+        model.train_function = marked
+        readers.clear()
+        fit([*callbacks, keras.callbacks.History()], model=model, epochs=1)
+        return set(readers) & {threading.current_thread()}
+
+    readers = set()
+    if (
+        "async" not in inspect.getsource(keras.callbacks.CallbackList)
+        or BACKEND == "torch"
+    ):
+        pytest.skip("this Keras reads the logs of every batch itself")
+    # The end of the epoch reads the last logs, unless it finds them among the metrics.
+    with mock.patch.object(keras.Model, "_get_metrics_result_or_logs", return_value={}):
+        assert not run([TrainingCheckpoint(tmp_path)])
+        assert run([Watch()])
 
 
 def test_further_state_and_the_global_generators_sit_beside_the_model(tmp_path):
@@ -376,7 +474,7 @@ def test_no_error_advises_an_argument_that_the_callback_lacks(tmp_path):
     model.compile("adam", "mse")
 
     with pytest.raises(MismatchError, match="a new folder") as raised:
-        fit([TrainingCheckpoint(tmp_path)], model=model)
+        fit([TrainingCheckpoint(tmp_path, resume="always")], model=model)
     assert not any(
         f"{n}=" in str(raised.value) for n in ("rename", "subtree", "allow_missing")
     )
@@ -385,7 +483,7 @@ def test_no_error_advises_an_argument_that_the_callback_lacks(tmp_path):
 @needs_keras_3
 def test_a_loop_that_is_out_of_reach_warns_and_repeats_the_epoch(tmp_path, monkeypatch):
     with pytest.raises(InterruptedError):
-        fit([TrainingCheckpoint(tmp_path, every_steps=2), Watch((0, 3), crash)])
+        fit([TrainingCheckpoint(tmp_path, every_steps=2), Watch((0, 4), crash)])
     monkeypatch.setattr(fit_loop, "_STEPS_OF_KERAS_3", ())
 
     with pytest.warns(CheckpointWarning, match="first 4 batches count twice"):

@@ -12,9 +12,12 @@ keras = active.module()
 
 
 class Callback(keras.callbacks.Callback):  # type: ignore[misc, name-defined]
+    # Otherwise Keras 3 waits for the device after every batch, to convert the logs.
+    async_safe = True
+
     def __init__(self) -> None:
         super().__init__()
-        # Otherwise Keras 2 waits for the device after every batch, to convert the logs.
+        # The same for Keras 2.
         self._supports_tf_logs = True
 
 

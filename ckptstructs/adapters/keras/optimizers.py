@@ -21,9 +21,6 @@ from ckptstructs.live.leaves import (
     Action,
 )
 
-# The name of the slots that `use_ema` keeps.
-AVERAGES = "model_variables_moving_average"
-
 
 def unwrapped(optimizer: Any) -> Any:
     """Loss scaling wraps the optimizer that does the work."""

@@ -8,6 +8,7 @@ from ckptstructs.adapters.torch import gradients, kinds
 from ckptstructs.adapters.torch.handlers import TENSORS
 from ckptstructs.adapters.torch.modules import MODULES, forest_of
 from ckptstructs.adapters.torch.optimizers import ClassedState, OptimizerState
+from ckptstructs.adapters.torch.settings import is_optimizer, is_scheduler
 from ckptstructs.graph.nodes import MAX_DEPTH, LayerNode, Node, free_name
 from ckptstructs.live.handlers import Content, Parts, handler_for
 from ckptstructs.live.leaves import ArrayLeaf
@@ -25,17 +26,17 @@ class _Trainers(Stateful):
 
     def claims(self, value: Any) -> bool:
         is_stock = is_instance(value, "torch", *_CLASSES)
-        return is_stock or _is_scheduler(value) or _is_optimizer(value)
+        return is_stock or is_scheduler(value) or is_optimizer(value)
 
     def content(self, value: Any, scan: Any) -> Content:
         return Content(is_plain=False)
 
     def state(self, value: Any) -> State:
-        if _is_optimizer(value):
+        if is_optimizer(value):
             return OptimizerState(value)
         methods = methods_of(value)
         assert methods
-        return ClassedState(value) if _is_scheduler(value) else ObjectState(*methods)
+        return ClassedState(value) if is_scheduler(value) else ObjectState(*methods)
 
     def complete(self, walk: Walk) -> None:
         for optimizer in _optimizers(walk).values() if walk.is_of_a_run else ():
@@ -48,7 +49,7 @@ class _Trainers(Stateful):
         if walk.is_of_a_run and optimizers:
             _give_the_untrained(walk, list(optimizers.values()))
         for node in walk.of(self):
-            if _is_scheduler(walk.objects[node]):
+            if is_scheduler(walk.objects[node]):
                 _tie_to_its_optimizer(walk, node, optimizers)
 
 
@@ -72,10 +73,6 @@ def _give_the_untrained(walk: Walk, optimizers: list[OptimizerState]) -> None:
     ]
 
 
-def _is_scheduler(value: Any) -> bool:
-    return is_instance(value, "torch.optim", "lr_scheduler.LRScheduler")
-
-
 def _tie_to_its_optimizer(
     walk: Walk, node: Node, optimizers: dict[Node, OptimizerState]
 ) -> None:
@@ -96,14 +93,6 @@ def _tie_to_its_optimizer(
             node,
             "the rate that it sets is in its optimizer, so put that in the root too",
         )
-
-
-def _is_optimizer(value: Any) -> bool:
-    """Also true of the wrappers that other libraries put around one."""
-    has_methods = all(
-        hasattr(type(value), n) for n in ("state_dict", "load_state_dict")
-    )
-    return has_methods and isinstance(getattr(value, "param_groups", None), list)
 
 
 def _add_what_it_trains(walk: Walk, node: Node, state: OptimizerState) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import itertools
 import json
 import sys
@@ -50,6 +51,8 @@ class Reader(WeightsFile):
     def __init__(self, prefix: Place) -> None:
         self.name, self._prefix = str(prefix), prefix
         self._shard_sizes: dict[int, int] = {}
+        self._stand_ins: Mapping[str, str] = {}
+        self._is_detached = False
         self._store = places.store_of(prefix)
         try:
             self._version = files.Version(self._store, prefix.name)
@@ -73,7 +76,13 @@ class Reader(WeightsFile):
             raise Malformed("it lists no tensors")
 
     def close(self) -> None:
-        self._version.close()
+        if not self._is_detached:
+            self._version.close()
+
+    def detached(self) -> Reader:
+        """A reader of the same version, which stays open when this one is closed."""
+        other, self._is_detached = copy.copy(self), True
+        return other
 
     def make_graph(self, layer_classes: Collection[str]) -> FileGraph:
         texts = [key for key in (GRAPH_KEY, NOTES_KEY) if key in self._entries]
@@ -95,6 +104,12 @@ class Reader(WeightsFile):
             }
             self.tensors = {key: entry.spec for key, entry in self._entries.items()}
         return count, differing
+
+    def substitute(self, stand_ins: Mapping[str, str]) -> None:
+        """From now on gives, for each of these keys, the tensor under the other."""
+        self._stand_ins = stand_ins
+        self._entries |= {key: self._entries[other] for key, other in stand_ins.items()}
+        self.tensors = {key: entry.spec for key, entry in self._entries.items()}
 
     def check_sizes(self, keys: Sequence[str]) -> None:
         self._check_sizes(self._stored(keys))
@@ -204,7 +219,8 @@ class Reader(WeightsFile):
                 whole.slices,
                 None if wanted is None else tuple(wanted),
             ):
-                encoded = self._of_slices.get(slices.key_of(key, extents))
+                stored_as = self._stand_ins.get(key, key)
+                encoded = self._of_slices.get(slices.key_of(stored_as, extents))
                 spec = Spec(whole.spec.dtype, regions.shape_of(region))
                 entry = index.entry(encoded) if encoded else None
                 if entry is None or entry.slices or entry.spec != spec:
