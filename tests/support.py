@@ -24,6 +24,7 @@ register = keras.utils.register_keras_serializable("tests")
 needs_tensorflow = pytest.mark.skipif(not ON_TENSORFLOW, reason="TensorFlow backend")
 needs_jax = pytest.mark.skipif(BACKEND != "jax", reason="JAX backend")
 needs_torch = pytest.mark.skipif(BACKEND != "torch", reason="torch backend")
+needs_posix = pytest.mark.skipif(sys.platform == "win32", reason="POSIX")
 needs_keras_3 = pytest.mark.skipif(not KERAS_3, reason="Keras 3")
 needs_keras_2 = pytest.mark.skipif(KERAS_3, reason="Keras 2")
 

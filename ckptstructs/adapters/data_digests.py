@@ -43,7 +43,7 @@ def _arrays_in(
         for key, inner in data.items():
             yield from _arrays_in(inner, (*path, str(key)))
     elif isinstance(data, list | tuple):
-        if data and hasattr(data[0], "shape") and data[0].shape != ():
+        if isinstance(data, tuple) or not data or getattr(data[0], "shape", ()) != ():
             for number, inner in enumerate(data):
                 yield from _arrays_in(inner, (*path, str(number)))
         else:

@@ -16,6 +16,7 @@ import math
 import numbers
 import re
 import sys
+import time
 import types
 import warnings
 import zlib
@@ -43,6 +44,7 @@ _CONFIG_CLASSES = {
 }
 _PATH_OR_ADDRESS = re.compile(r"[/\\]\w|0x[0-9a-fA-F]{6}")
 _DEEPEST, _LONGEST_SHOWN = 8, 32
+_SECONDS_IN_A_MONTH = 3e6
 _ABSENT: Any = object()
 # Bytecode is compared only under one version of Python.
 CODE = f"code in Python {sys.version_info.major}.{sys.version_info.minor}"
@@ -196,19 +198,30 @@ def _of_function(function: Any, depth: int) -> Any:
     if "-packages" not in code.co_filename:  # An upgrade is not another run.
         found[CODE] = digest(list(_steps(code)))
     for key, value in _bound_values(function):
-        if key not in _NO_SETTINGS and isinstance(
-            value, numbers.Real | types.FunctionType
-        ):
+        is_function = isinstance(value, types.FunctionType) and key in code.co_freevars
+        if key not in _NO_SETTINGS and (is_function or is_steady_number(value)):
             found.setdefault(key, plain(value, depth + 1))
     return found
 
 
+def is_steady_number(value: Any) -> bool:
+    """Whether it is a number, and not the time at which the script began."""
+    is_time = (
+        isinstance(value, float) and abs(value - time.time()) < _SECONDS_IN_A_MONTH
+    )
+    return isinstance(value, numbers.Real) and not is_time
+
+
 def _bound_values(function: Any) -> Iterator[tuple[str, Any]]:
-    """Its defaults, and what it has from an enclosing function."""
+    """Its defaults, and what it reads from an enclosing function or, if the user's, its module."""
     code = function.__code__
     positional = code.co_varnames[: code.co_argcount]
     yield from zip(positional[::-1], (function.__defaults__ or ())[::-1], strict=False)
     yield from (function.__kwdefaults__ or {}).items()
+    if "-packages" not in code.co_filename:
+        steps = dis.get_instructions(code)
+        names = [step.argval for step in steps if step.opname == "LOAD_GLOBAL"]
+        yield from ((name, function.__globals__.get(name)) for name in names)
     for key, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # It has no value yet.
             yield key, cell.cell_contents

@@ -13,8 +13,9 @@ from ckptstructs import errors, interrupts
 from ckptstructs.adapters import workers
 from ckptstructs.adapters.keras.classes import is_variable
 from ckptstructs.adapters.keras.variables import transfer_for
-from ckptstructs.adapters.torch.kinds import metadata_of
+from ckptstructs.adapters.torch.kinds import is_of_transformers, metadata_of
 from ckptstructs.adapters.torch.loading import module_loads
+from ckptstructs.adapters.torch.modules import MODULES
 from ckptstructs.checkpoint import building, collector, frozen_weights
 from ckptstructs.checkpoint.apply import Loading
 from ckptstructs.checkpoint.prepare import prepare
@@ -29,6 +30,7 @@ from ckptstructs.formats.weights_file import WeightsFile
 from ckptstructs.graph import dtypes, lookup
 from ckptstructs.graph.dtypes import Array
 from ckptstructs.graph.lookup import Selector
+from ckptstructs.graph.schemes import Scheme
 from ckptstructs.live import descriptions
 from ckptstructs.live.handlers import DoesNotFitError
 from ckptstructs.live.leaves import as_numpy, is_dense_array
@@ -52,6 +54,7 @@ def load_weights(
     skip: Selector | Iterable[Selector] = (),
     allow_missing: bool = False,
     allow_unused: bool = False,
+    by_position: bool = False,
     session: Any = None,
     collective: bool = False,
 ) -> LoadReport:
@@ -61,7 +64,7 @@ def load_weights(
     which the disk, memory or a torch module's hook fails, and then the error says so.
 
     It reads the files of `save_weights`, any TensorFlow checkpoint, Keras's `.h5` and
-    `.keras` files, and safetensors.
+    `.keras` files, safetensors, `.npz`, and the files of `torch.save`.
 
     A load that leaves some of a compiled model's weights at their start is a warm start:
     the model keeps its learning rate, and a schedule starts at its beginning.
@@ -82,6 +85,8 @@ def load_weights(
             whole paths, or several of those.
         allow_missing: Whether the root may have state that the file lacks.
         allow_unused: Whether the file may have weights and arrays that the root lacks.
+        by_position: For Keras's own files, whether alike layers that the file does not tell
+            apart go by their order, as in Keras's loader.
         session: In graph mode, the session to load into. By default, the default one.
         collective: Whether every process of the job makes this call, so that all check
             before any loads. That is always so if the root is sharded among them.
@@ -110,6 +115,7 @@ def load_weights(
             skip=skipped(),
             allow_missing=allow_missing,
             allow_unused=allow_unused,
+            by_position=by_position,
             session=session,
             is_of_a_run=False,
             talk=talk,
@@ -144,6 +150,7 @@ def load_from(
     skip: Selector | Iterable[Selector] = (),
     allow_missing: bool = False,
     allow_unused: bool = False,
+    by_position: bool = False,
     session: Any = None,
     is_of_a_run: bool = True,
     held_back: str | None = None,
@@ -169,7 +176,7 @@ def load_from(
     undo = contextlib.ExitStack()
     try:
         live, saved, match, transfer, built = prepare(
-            file, root, subtree, rename, skip, session, undo, is_of_a_run
+            file, root, subtree, rename, skip, session, undo, is_of_a_run, by_position
         )
         if may_separate:
             live.inseparable.clear()
@@ -193,6 +200,8 @@ def load_from(
             allow_unused,
             unavailable,
             saved.is_from_an_older_release,
+            saved.scheme is Scheme.PATHS
+            and any(map(is_of_transformers, live.objects_of(MODULES))),
         )
         modules = module_loads(live, plan, allow_missing)
         if not fits():

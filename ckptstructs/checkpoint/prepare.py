@@ -39,6 +39,7 @@ def prepare(
     session: Any,
     undo: contextlib.ExitStack,
     is_of_a_run: bool,
+    by_position: bool,
 ) -> Prepared:
     """Builds the optimizers that the file has state for. `undo` gets what unbuilds them."""
     live = Walk(root, is_loading=True, is_of_a_run=is_of_a_run)
@@ -54,11 +55,19 @@ def prepare(
     if unbuilt or spaces:
         # Only a match of the weights tells which of them a saved optimizer has trained.
         outside = _outside_optimizers(live, rename, skip)
-        survey = _match(live, saved, *outside, must_match=False)
+        survey = _match(live, saved, *outside, by_position, must_match=False)
         if spaces and Plan(survey).unbuilt:
             feature_space.build(spaces)
             return prepare(
-                file, root, subtree, rename, skip, session, undo, is_of_a_run
+                file,
+                root,
+                subtree,
+                rename,
+                skip,
+                session,
+                undo,
+                is_of_a_run,
+                by_position,
             )
         for optimizer, trained in building.needed(live, survey, unbuilt):
             undo.callback(optimizers.keep(optimizer))
@@ -67,7 +76,7 @@ def prepare(
     for node in frozen.untrained(live) if live.of(OPTIMIZERS) else ():
         if isinstance(node, VariableNode):
             node.is_frozen = True
-    match = _match(live.finish(), saved, rename, skip, must_match=True)
+    match = _match(live.finish(), saved, rename, skip, by_position, must_match=True)
     live.locate_variables(match.path_when_saved)
     return Prepared(live, saved, match, transfer, built)
 
@@ -85,11 +94,14 @@ def _match(
     saved: FileGraph,
     rename: Rename,
     skip: Sequence[Selector],
+    by_position: bool,
     *,
     must_match: bool,
 ) -> Match:
     skipped = lookup.expand(skip, live.root, saved.root, must_match=must_match)
-    return Match(live.root, saved.root, rename, skipped, saved.scheme)
+    return Match(
+        live.root, saved.root, rename, skipped, saved.scheme, by_position=by_position
+    )
 
 
 def _outside_optimizers(

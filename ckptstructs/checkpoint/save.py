@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
-from ckptstructs import errors, threads
+from ckptstructs import threads
 from ckptstructs.adapters import workers
 from ckptstructs.adapters.keras import active
 from ckptstructs.adapters.keras.classes import is_layer
@@ -13,7 +13,7 @@ from ckptstructs.adapters.keras.layer_nodes import LAYERS
 from ckptstructs.adapters.keras.variables import transfer_for
 from ckptstructs.checkpoint import collector, division, frozen_weights, watching
 from ckptstructs.distributed.teams import ALONE, Talk
-from ckptstructs.errors import CheckpointError
+from ckptstructs.errors import ArgumentError, CheckpointError
 from ckptstructs.formats.bundle import commit, location
 from ckptstructs.formats.bundle.encode import Encoding
 from ckptstructs.formats.bundle.keys import PROCESSES_KEY, of_process
@@ -47,7 +47,7 @@ def save_weights(
     session: Any = None,
     collective: bool = False,
 ) -> str:
-    """Saves all state that is reachable from `root`, as a TensorFlow checkpoint.
+    """Saves all state that is reachable from `root`, as a TensorFlow checkpoint or safetensors.
 
     At every instant, `path` holds the whole old checkpoint or the whole new one.
 
@@ -55,6 +55,7 @@ def save_weights(
         root: A model, layer, container or module, or a dict that holds those and any
             other state of a run. A compiled model's optimizer is saved with it.
         path: The prefix of the files to write, or an fsspec URL. Missing folders are made.
+            A name that ends in `.safetensors` is one file of that format.
         skip: What to leave out: a path such as `"optimizer"`, a compiled pattern that
             matches whole paths, or several of those.
         skip_frozen: Whether to leave out the weights that training cannot change. The
@@ -76,17 +77,32 @@ def save_weights(
         prefix = location.prefix_to_write(path)
         if talk.size > 1 and workers.are_apart(talk, root, str(prefix.absolute())):
             talk = ALONE
-        if prefix.suffix == ".safetensors":
-            errors.warn(
-                f"{prefix} will be the prefix of a TensorFlow checkpoint, whatever its "
-                "name. For safetensors, save under another name, and then run: "
-                f"ckptstructs convert THAT_NAME {prefix}"
-            )
+        if prefix.suffix.lower() == ".safetensors":
+            if talk.size > 1 and workers.together(root, collective=False):
+                raise ArgumentError(
+                    "Several processes cannot write one safetensors file. Save a "
+                    f"checkpoint, and then run: ckptstructs convert THAT {prefix}"
+                )
+            if talk.is_chief:
+                _save_as_safetensors(
+                    capture(root, skip, session, skip_frozen=skip_frozen), prefix, fsync
+                )
+            talk.meet()
+            return str(prefix)
         captured = capture(root, skip, session, skip_frozen=skip_frozen, talk=talk)
         batches, sizes, texts = captured.batches, captured.sizes, captured.texts
         commit.write(prefix, batches, sizes, texts, durable=fsync, talk=talk)
         talk.meet()
     return str(prefix)
+
+
+def _save_as_safetensors(captured: "Capture", place: places.Place, fsync: bool) -> None:
+    # Here, since that format's library is slow to import.
+    from ckptstructs.checkpoint import as_safetensors
+
+    tensors = [tensor for batch in captured.batches for tensor in batch]
+    file = as_safetensors.CapturedFile(tensors, captured.texts)
+    as_safetensors.write(place, file, captured.confirm, durable=fsync)
 
 
 @dataclasses.dataclass
@@ -97,12 +113,14 @@ class Capture:
         batches: The tensors. Each batch is read from the variables when it is reached.
         sizes: About how large each tensor is.
         floats: For a run's step, the tensors that its NaN guard may look at.
+        confirm: Raises if the root has changed since. The end of `batches` calls it.
     """
 
     batches: Iterable[Sequence[Tensor]]
     sizes: list[int]
     texts: dict[str, bytes]
     floats: watching.Floats
+    confirm: Callable[[], object]
 
 
 class RunHooks(NamedTuple):
@@ -196,7 +214,7 @@ def capture(
             live, [*encoding.keys.items(), *keys.items()], at_hand
         )
     all_sizes = sizes + slice_sizes + [tensor.array.nbytes for tensor in at_once]
-    return Capture(batches(), all_sizes, texts, floats)
+    return Capture(batches(), all_sizes, texts, floats, writes.raise_if_changed)
 
 
 def _take_out_spread(

@@ -68,11 +68,11 @@ class Writes:
         try:
             yield
         except Exception as error:
-            self._raise_if_changed(error)
+            self.raise_if_changed(error)
             raise
-        self._raise_if_changed(None)
+        self.raise_if_changed()
 
-    def _raise_if_changed(self, cause: Exception | None) -> None:
+    def raise_if_changed(self, cause: Exception | None = None) -> None:
         if changed := [node.path for node in self._changed()]:
             raise CheckpointError(
                 f"Nothing was saved: {shortened(changed, 3)} changed during the save, which "

@@ -134,7 +134,7 @@ def _run(options: argparse.Namespace) -> int:
         return code
     except BrokenPipeError:  # As with `| head`. Python would complain again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
+        return 128 + getattr(signal, "SIGPIPE", 13)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except (CheckpointError, OSError, MemoryError) as error:

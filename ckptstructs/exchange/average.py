@@ -1,6 +1,7 @@
 """`average_weights`: the mean of several files of one model."""
 
 import contextlib
+import itertools
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import partial
 
@@ -11,12 +12,14 @@ from ckptstructs.errors import ArgumentError, LoadReport, MismatchError, shorten
 from ckptstructs.exchange import copying
 from ckptstructs.exchange.treatments import Treatment, treatments_in
 from ckptstructs.formats import catalog
+from ckptstructs.formats.bundle.keys import of_process
 from ckptstructs.formats.opening import as_step, opened
 from ckptstructs.formats.run_choice import Step
 from ckptstructs.formats.run_records import RECORD_KEY, SETTINGS_KEY
 from ckptstructs.formats.weights_file import WeightsFile
-from ckptstructs.graph.dtypes import Array, Sort
+from ckptstructs.graph.dtypes import Array
 from ckptstructs.graph.nodes import Node, StackNode, StoredNode
+from ckptstructs.graph.roles import Role
 from ckptstructs.graph.traversal import firm_leaves
 from ckptstructs.storage.places import PathLike
 from ckptstructs.storage.store import retried
@@ -27,7 +30,7 @@ def average_weights(
 ) -> str:
     """Writes the mean of several files of one model, holding one tensor at a time.
 
-    Floats are summed in double precision. Counters, seeds and plain state come from the
+    Floats are summed in double precision. Counters, seeds and plain numbers come from the
     last file. The destination is replaced all at once.
 
     Args:
@@ -60,6 +63,7 @@ def average(
         sources = [_Source(stack.enter_context(opened(path, step))) for path in paths]
         place = copying.place_to_write(destination, (s.file for s in sources))
         last = sources[-1]
+        _leave_buffers_to_the_last(sources)
         for source in sources[:-1]:
             _refuse_if_different(source, last)
         weights = {t.key: n for n, t in last.treated_as(Treatment.WEIGHT).items()}
@@ -103,14 +107,29 @@ class _Source:
         self.file, root = file, file.graph().root
         self.nodes = {name: node for node, name in catalog.identities(root).items()}
         self.tensors = {tensor.identity: tensor for tensor in catalog.tensors_in(file)}
-        self._treatments = treatments_in(file, root)
+        self.treatments = treatments_in(file, root)
+        count, differing = file.as_process(0, 1)
+        firsts = [tensor for tensor in self.tensors.values() if tensor.key in differing]
+        for rank, first in itertools.product(range(1, count), firsts):
+            if spec := file.tensors.get(key := of_process(rank, first.key)):
+                path, identity = (
+                    f"{first.path} of process {rank}",
+                    (rank, first.identity),
+                )
+                self.tensors[identity] = catalog.Tensor(
+                    path, key, spec.dtype, spec.shape, spec.size, identity
+                )
+                self.treatments[key] = self.treatments[first.key]
 
     def treated_as(self, treatment: Treatment) -> dict[Hashable, catalog.Tensor]:
         return {
-            n: t
-            for n, t in self.tensors.items()
-            if self._treatments[t.key] is treatment
+            n: t for n, t in self.tensors.items() if self.treatments[t.key] is treatment
         }
+
+    def plain_arrays(self) -> dict[Hashable, catalog.Tensor]:
+        nodes = [n for n in self.nodes.values() if isinstance(n, StoredNode)]
+        keys = {key for n in nodes if n.role is Role.ARRAY for key in n.keys.values()}
+        return {name: t for name, t in self.tensors.items() if t.key in keys}
 
     def outline(self) -> dict[Hashable, tuple[str, object]]:
         """All that must be the same in each file, as a path and a fact about it."""
@@ -120,13 +139,22 @@ class _Source:
             if isinstance(node, StoredNode)
         }
         for name, tensor in self.treated_as(Treatment.WEIGHT).items():
-            if tensor.dtype.sort not in (Sort.FLOAT, Sort.COMPLEX):
-                raise ArgumentError(
-                    f"Cannot average {tensor.path}: a list of over 1,000 arrays is "
-                    "stored as one. Save the arrays in a dict."
-                )
             found[name] = (tensor.path, f"{tensor.dtype.name} {tensor.shape}")
         return found
+
+
+def _leave_buffers_to_the_last(sources: Sequence[_Source]) -> None:
+    """Beside a model, a plain array whose length differs from file to file is no weight."""
+    plain = [s.plain_arrays() for s in sources]
+    if sources[-1].treated_as(Treatment.WEIGHT).keys() <= plain[-1].keys():
+        return
+    for name in plain[-1]:
+        shapes = [found[name].shape for found in plain if name in found]
+        if len({shape[1:] for shape in shapes}) == 1 and len(set(shapes)) > 1:
+            for source, found in zip(sources, plain, strict=True):
+                source.treatments |= (
+                    {found[name].key: Treatment.PROGRESS} if name in found else {}
+                )
 
 
 def _refuse_if_different(one: _Source, last: _Source) -> None:
@@ -202,6 +230,6 @@ def _in_meaning(one: _Source, last: _Source) -> dict[str, str]:
             )
         ):
             found[tensor.path] = (
-                "differs, and quantized weights or a vocabulary have no mean"
+                "differs, and quantized weights, integers or a vocabulary have no mean"
             )
     return found

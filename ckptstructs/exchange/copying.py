@@ -1,23 +1,39 @@
 """Writes what an open file holds to a new one, in the format that its name asks for."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+import itertools
+import json
+from collections.abc import (
+    Callable,
+    Collection,
+    Hashable,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from typing import NamedTuple
 
 from ckptstructs import threads
 from ckptstructs.errors import ArgumentError, CheckpointError
+from ckptstructs.exchange import naming
 from ckptstructs.formats import catalog
-from ckptstructs.formats.bundle import carried, commit, keys, location, origin
+from ckptstructs.formats.bundle import carried, commit, files, keys, location, origin
 from ckptstructs.formats.bundle.encode import Encoding
+from ckptstructs.formats.bundle.reader import Reader
 from ckptstructs.formats.bundle.writer import Tensor
 from ckptstructs.formats.foreign import safetensors
+from ckptstructs.formats.run_folder import step_of
+from ckptstructs.formats.run_records import RECORD_KEY, SETTINGS_KEY
 from ckptstructs.formats.weights_file import FileGraph, WeightsFile
-from ckptstructs.graph import lookup
+from ckptstructs.graph import dtypes, lookup, paths
 from ckptstructs.graph.dtypes import Array
 from ckptstructs.graph.nodes import LeftOutNode, Node, StoredNode
+from ckptstructs.graph.roles import Role
 from ckptstructs.graph.schemes import Scheme
 from ckptstructs.graph.traversal import folded_around, reach
 from ckptstructs.storage import places
 from ckptstructs.storage.places import PathLike, Place
+from ckptstructs.storage.store import Store
 
 # Small tensors go together, and a large one alone.
 _BATCH_BYTES = 8 << 20
@@ -35,25 +51,34 @@ class Copied(NamedTuple):
 
 def place_to_write(destination: PathLike, sources: Iterable[WeightsFile]) -> Place:
     place = places.resolve(destination)
-    if not _is_safetensors(place):
+    store = places.store_of(place)
+    if is_safetensors(place):
+        if places.is_file(location.index_of(place)):
+            raise ArgumentError(
+                f"{place} is the prefix of a checkpoint, which would hide a file of that "
+                "name. Choose another."
+            )
+        replaced = [place.name]
+    else:
         place = location.prefix_to_write(destination)
-    elif places.is_file(location.index_of(place)):
-        raise ArgumentError(
-            f"{place} is the prefix of a checkpoint, which would hide a file of that "
-            "name. Choose another."
-        )
+        data = files.data_names(store.names(), place.name).values()
+        replaced = [files.index_name(place.name), *itertools.chain(*data)]
+    doomed = _identities(store, replaced)
     for file in sources:
-        source = places.resolve(file.name)
-        read = [source, *(source.parent / name for name in file.parts)]
-        if places.identity(place) in map(places.identity, read):
+        own = places.store_of(places.resolve(file.name))
+        if doomed and not doomed.isdisjoint(_identities(own, file.files())):
             raise ArgumentError(
                 f"{place} would replace its own source. Choose another name."
             )
     return place
 
 
-def _is_safetensors(place: Place) -> bool:
-    return place.suffix == safetensors.SUFFIX
+def _identities(store: Store, names: Iterable[str]) -> set[Hashable]:
+    return {store.identity(name) for name in names if store.has(name)}
+
+
+def is_safetensors(place: Place) -> bool:
+    return place.suffix.lower() == safetensors.SUFFIX
 
 
 def copy(
@@ -64,6 +89,7 @@ def copy(
     subtree: str | None = None,
     skip: Sequence[str] = (),
     without: Collection[str] = (),
+    durable: bool = True,
 ) -> Copied:
     """Writes the file's tensors to `place`, with the given values.
 
@@ -72,30 +98,81 @@ def copy(
     graph = file.graph(subtree=subtree)
     skipped = lookup.skipped(graph.root, skip, "the file")
     _refuse_parts_of_nested_state(graph.root, skipped)
+    if step_of(place.name) is None:  # Nothing could resume from it.
+        skipped |= _notes_of_the_callback(graph.root)
     nodes = reach(graph.root, skipped)
     stored = [node for node in nodes if isinstance(node, StoredNode)]
     if not any(node.keys for node in stored):
         raise CheckpointError(f"There is nothing to write to {place}.")
-    is_whole = subtree is None and not skip and graph.holds_text
-    if is_whole and graph.scheme is Scheme.OBJECTS and not _is_safetensors(place):
+    is_whole = subtree is None and not skipped and isinstance(file, Reader)
+    if is_whole and graph.scheme is Scheme.OBJECTS and not is_safetensors(place):
         same = {key: key for key in file.tensors if key not in without}
         return Copied(str(place), _write_bundle(file, place, values, same, {}), {})
-    left_out = {}
-    if keys.PROCESSES_KEY in file.tensors:
-        left_out["(other processes)"] = "their own state comes only with a whole copy"
     listed = catalog.tensors_in(file, None if subtree is None else graph.root)
-    kept = {key for node in stored for key in node.keys.values()}
     reached = [n for n in reach(graph.root) if isinstance(n, StoredNode)]
     known = {key for node in reached for key in node.keys.values()}
-    for tensor in listed:
-        if tensor.key not in known:
-            left_out[tensor.path] = "it belongs to no object that is copied"
-    if _is_safetensors(place):
-        wanted = [tensor for tensor in listed if tensor.key in kept]
-        count = _write_safetensors(file, place, values, wanted, graph, nodes, left_out)
-    else:
-        count = _write_bundle(file, place, values, *_encoded(graph, nodes))
-    return Copied(str(place), count, left_out)
+    left_out = {
+        tensor.path: "it belongs to no object that is copied"
+        for tensor in listed
+        if tensor.key not in known
+    }
+    old_keys, texts = _encoded(graph, nodes)
+    of_others = _of_other_processes(file, old_keys, texts)
+    if not is_safetensors(place):
+        if subtree is None and step_of(place.name) is None and not skip:
+            records = {RECORD_KEY, SETTINGS_KEY}.intersection(file.tensors).difference(
+                without
+            )
+            old_keys |= {key: key for key in records}  # For `info`.
+        count = _write_bundle(file, place, values, old_keys | of_others, texts)
+        return Copied(str(place), count, left_out)
+    if of_others:
+        left_out["(other processes)"] = "safetensors has only the first one's own state"
+    for node in nodes:
+        if isinstance(node, LeftOutNode):
+            left_out[node.path] = "the source has only its checksum, as it was frozen"
+    names = {tensor.key: [tensor.path] for tensor in listed if tensor.key in known}
+    foreign = naming.foreign_names(graph, nodes)
+    names = {key: foreign.get(key) or names[key] for key in old_keys.values()}
+    _write_safetensors(
+        file, place, values, names, old_keys, texts, not foreign, durable
+    )
+    return Copied(str(place), len(names), left_out)
+
+
+def _notes_of_the_callback(root: Node) -> set[Node]:
+    """What it keeps beside the model, but for the user's own state."""
+    holders = [node for node in root.children.values() if node.role is Role.FIT]
+    notes = {n for h in holders for n in h.children.values() if n.role is Role.FIT}
+    return notes | {
+        holder for holder in holders if notes.issuperset(holder.children.values())
+    }
+
+
+def _of_other_processes(
+    file: WeightsFile, old_keys: Mapping[str, str], texts: dict[str, bytes]
+) -> dict[str, str]:
+    """The old key for each new one of theirs. `texts` gains the list of what differs."""
+    count, differing = file.as_process(0, 1)
+    new_keys = {old: new for new, old in old_keys.items()}
+    stems = {
+        old.partition(keys.VALUE_END)[0]: new.partition(keys.VALUE_END)[0]
+        for old, new in new_keys.items()
+    }
+    found = {}
+    for rank in range(1, count):
+        above = keys.of_process(rank, "")
+        for key in [key for key in file.tensors if key.startswith(above)]:
+            # Its nested state may have arrays that the first one's lacks.
+            stem, *rest = key.removeprefix(above).partition(keys.VALUE_END)
+            if stem in stems:
+                found[above + stems[stem] + "".join(rest)] = key
+    if found:
+        listed = [new_keys[key] for key in differing if key in new_keys]
+        texts[keys.PROCESSES_KEY] = json.dumps(
+            {"count": count, "keys": listed}
+        ).encode()
+    return found
 
 
 def _refuse_parts_of_nested_state(root: Node, skipped: set[Node]) -> None:
@@ -150,39 +227,39 @@ def _write_safetensors(
     file: WeightsFile,
     place: Place,
     values: Values,
-    wanted: list[catalog.Tensor],
-    graph: FileGraph,
-    nodes: list[Node],
-    left_out: dict[str, str],
-) -> int:
-    held = {}
-    for tensor in wanted:
-        if reason := safetensors.objection(tensor.path, tensor.dtype):
-            left_out[tensor.path] = reason
-        else:
-            held[tensor.path] = tensor.key
-    for node in nodes:
-        if isinstance(node, LeftOutNode):
-            left_out[node.path] = "the source has only its checksum, as it was frozen"
-    if not held:
-        raise CheckpointError(f"There is nothing that {place} could hold.")
-    specs = {path: file.tensors[key] for path, key in held.items()}
-    noted = _graph_to_carry(graph, nodes, {key: path for path, key in held.items()})
-    safetensors.write(place, specs, values(list(held.values())), noted)
-    return len(held)
-
-
-def _graph_to_carry(
-    graph: FileGraph, nodes: list[Node], names: dict[str, str]
-) -> object:
-    """That of the states which are written whole. `names` are their tensors', by old key."""
-    blocked = set(reach(graph.root)).difference(nodes) | {
-        node
-        for node in nodes
-        if isinstance(node, StoredNode) and not names.keys() >= {*node.keys.values()}
-    }
-    whole = [Node()] if graph.root in blocked else reach(graph.root, blocked)
-    old_keys, texts = _encoded(graph, whole)
-    by_key = {new: names[old] for new, old in old_keys.items()}
-    loose = set(names.values()).difference(by_key.values())
-    return carried.as_json(texts, by_key | {name: name for name in sorted(loose)})
+    names: Mapping[str, list[str]],
+    old_keys: Mapping[str, str],
+    texts: Mapping[str, bytes],
+    has_paths: bool,
+    durable: bool,
+) -> None:
+    """`names` are those of each tensor, by its old key. Text goes into the metadata."""
+    key_of = {name: key for key, own in names.items() for name in own}
+    if len(key_of) < sum(map(len, names.values())):
+        raise CheckpointError(f"Cannot write {place}: two tensors would get one name.")
+    specs = {name: file.tensors[key] for name, key in key_of.items()}
+    text_names = [name for name, spec in specs.items() if spec.dtype is dtypes.STRING]
+    strings = dict(
+        zip(text_names, values([key_of[n] for n in text_names]), strict=True)
+    )
+    specs = {name: spec for name, spec in specs.items() if name not in strings}
+    for name, spec in specs.items():
+        if reason := safetensors.objection(name, spec):
+            raise CheckpointError(
+                f"Cannot write {paths.printable(name)} to {place}: {reason}. Skip it, or "
+                "write a checkpoint under another name."
+            )
+    noted = carried.as_json(
+        texts,
+        {new: names[old][0] for new, old in old_keys.items()},
+        strings,
+        [name for own in names.values() for name in own[1:]],
+        has_paths=has_paths,
+    )
+    safetensors.write(
+        place,
+        specs,
+        lambda some: values([key_of[n] for n in some]),
+        noted,
+        durable=durable,
+    )

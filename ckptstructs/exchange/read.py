@@ -79,6 +79,7 @@ class Weights(Mapping[str, Array]):
             raise ValueError(f"{self._file.name} has been closed.")
         if not isinstance(key := self._keys[path], str):
             return key.copy()
+        self._file.check_whole()
         return self._file.read(next(self._file.in_turn([key])))
 
     def __contains__(self, path: object) -> bool:

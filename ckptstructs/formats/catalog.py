@@ -44,7 +44,9 @@ def tensors_in(file: WeightsFile, part: Node | None = None) -> list[Tensor]:
         if not (is_description(key) or key in file.descriptions):
             named[key] = (paths.of_key(key), key)
     return [
-        Tensor(path, key, specs[key].dtype, specs[key].shape, specs[key].size, identity)
+        Tensor(
+            path, key, specs[key].dtype, specs[key].shape, file.size_of(key), identity
+        )
         for key, (path, identity) in named.items()
     ]
 

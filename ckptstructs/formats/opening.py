@@ -3,34 +3,44 @@
 import contextlib
 import importlib
 import numbers
+import re
+import zipfile
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 from ckptstructs.errors import ArgumentError, CheckpointError, shortened
 from ckptstructs.formats.bundle import location
 from ckptstructs.formats.bundle.reader import Reader
+from ckptstructs.formats.foreign import folders
 from ckptstructs.formats.run_choice import Choice, Step
 from ckptstructs.formats.run_folder import Folder
 from ckptstructs.formats.weights_file import WeightsFile
 from ckptstructs.storage import places
 from ckptstructs.storage.places import PathLike, Place
+from ckptstructs.storage.store import is_on_the_web, probing
+from ckptstructs.storage.stream import Stream
 
 _Result = TypeVar("_Result")
 
-# Each reader is imported when it is needed, since h5py is slow to import.
-_HDF5, _ARCHIVE = "keras_files.Hdf5File", "keras_files.Archive"
-_SAFETENSORS = "safetensors.SafetensorsFile"
-_INDEXES = {
-    ".weights.json": "keras_files.ShardedHdf5File",
-    ".safetensors.index.json": "safetensors.ShardedSafetensorsFile",
-}
+# Each reader is imported when it is needed: h5py is slow to import, and torch may be absent.
+_HDF5 = "formats.foreign.keras_files.Hdf5File"
+_ARCHIVE = "formats.foreign.keras_files.Archive"
+_UNZIPPED = "formats.foreign.keras_files.UnzippedArchive"
+_SAFETENSORS = "formats.foreign.safetensors.SafetensorsFile"
+_NPZ = "formats.foreign.npz.NpzFile"
+_TORCH = "adapters.torch.files.TorchFile"
 _BY_NAME = {
-    **_INDEXES,
-    ".h5": _HDF5,
-    ".hdf5": _HDF5,
-    ".keras": _ARCHIVE,
-    ".safetensors": _SAFETENSORS,
+    r"\.weights\.json": "formats.foreign.keras_files.ShardedHdf5File",
+    r"\.safetensors\.index(\.\w+)?\.json": "formats.foreign.safetensors.ShardedSafetensorsFile",
+    r"\.(bin|pth?)\.index(\.\w+)?\.json": "adapters.torch.files.ShardedTorchFile",
+    r"\.(h5|hdf5)": _HDF5,
+    r"\.keras": _ARCHIVE,
+    r"\.safetensors": _SAFETENSORS,
+    r"\.npz": _NPZ,
+    r"\.(bin|pth?)": _TORCH,
 }
+# The number that `torch.save` began its files with, before they were zip files.
+_OF_OLD_TORCH = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 
 
 def as_step(given: Any) -> Step:
@@ -49,6 +59,8 @@ def as_step(given: Any) -> Step:
 def run_at(path: PathLike) -> Folder | None:
     """The run whose folder or state file `path` names, if any."""
     given = places.resolve(path)
+    if _is_a_file_on_the_web(given):
+        return None
     if given.name and places.is_file(location.index_of(given)):
         return None
     is_state_file = given.name == location.STATE_FILE and places.is_file(given)
@@ -107,13 +119,26 @@ def opened(path: PathLike, step: Step = None) -> Iterator[WeightsFile]:
 
 def _bundle_at(prefix: Place) -> Reader | None:
     """The usual case, which is tried first since that spares it a request."""
-    with contextlib.suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
-        return Reader(prefix) if prefix.name else None
+    if prefix.name and not _is_a_file_on_the_web(prefix):
+        with probing(prefix):
+            return Reader(prefix)
     return None
 
 
+def _is_a_file_on_the_web(given: Place) -> bool:
+    """A signed URL is good for that file alone, so nothing beside it is asked for."""
+    return is_on_the_web(given) and bool(_by_name(given.name)) and places.is_file(given)
+
+
+def _by_name(name: str) -> str | None:
+    found = (
+        r for end, r in _BY_NAME.items() if re.search(f"{end}$", name, re.IGNORECASE)
+    )
+    return next(found, None)
+
+
 def _not_of_a_run(given: Place, step: Step) -> WeightsFile:
-    prefix = location.prefix_at(given)
+    prefix = None if _is_a_file_on_the_web(given) else location.prefix_at(given)
     file = prefix or _other_file(given)
     if step is not None:
         raise ArgumentError(
@@ -122,10 +147,8 @@ def _not_of_a_run(given: Place, step: Step) -> WeightsFile:
         )
     if prefix:
         return Reader(prefix)
-    module, _, name = _reader_of(file).partition(".")
-    reader = getattr(
-        importlib.import_module(f"ckptstructs.formats.foreign.{module}"), name
-    )
+    module, _, name = _reader_of(file).rpartition(".")
+    reader = getattr(importlib.import_module(f"ckptstructs.{module}"), name)
     found: WeightsFile = reader(file)
     return found
 
@@ -138,14 +161,8 @@ def _other_file(given: Place) -> Place:
         given.with_suffix(".json")
     ):
         return given.with_suffix(".json")
-    names = [
-        n for n in places.names_in(given) if n.endswith(tuple(_BY_NAME)) and n[0] != "."
-    ]
-    indexes = [name for name in names if name.endswith(tuple(_INDEXES))]
-    stems = tuple(name.removesuffix(end) for name in indexes for end in _INDEXES)
-    found = indexes + [
-        name for name in names if not _is_shard(name, stems) and name not in indexes
-    ]
+    names = [name for name in places.names_in(given) if name[0] != "."]
+    found = folders.files_of_weights(names, [name for name in names if _by_name(name)])
     if len(found) > 1:
         raise ArgumentError(
             f"{given} holds several files of weights. Name one: {shortened(found)}."
@@ -155,30 +172,35 @@ def _other_file(given: Place) -> Place:
     return given / found[0]
 
 
-def _is_shard(name: str, stems: tuple[str, ...]) -> bool:
-    return any(
-        name.startswith(stem) and name[len(stem) + 1 :][:1].isdecimal()
-        for stem in stems
-    )
-
-
 def _reader_of(file: Place) -> str:
     """Names the class that reads this file.
 
     By its content, since Keras 2 wrote HDF5 under any name. A name tells what is damaged.
     """
-    location.refuse_pointer(file)
-    start = location.start_of(file)
+    start, named = location.start_of(file), _by_name(file.name)
+    location.refuse_pointer(file, start)
     if start.startswith(b"\x89HDF"):
-        return _HDF5
+        return _UNZIPPED if folders.is_an_unzipped_archive(file) else _HDF5
     if start.startswith(b"PK\x03\x04"):
-        return _ARCHIVE
-    for end, reader in _BY_NAME.items():
-        if file.name.endswith(end):
-            return reader
-    if start[8:9] == b"{":
+        return named if named in (_ARCHIVE, _NPZ, _TORCH) else _of_zip(file)
+    if start[8:9] == b"{" and named in (None, _TORCH):
         return _SAFETENSORS
+    if named or _OF_OLD_TORCH in start:
+        return named or _TORCH
     raise CheckpointError(
         f"{file} is not a TensorFlow checkpoint, which is an .index file with .data "
-        "files beside it, nor a .h5, .keras or safetensors file."
+        "files beside it, nor a .h5, .keras, safetensors, .npz or torch file."
     )
+
+
+def _of_zip(file: Place) -> str:
+    with (
+        contextlib.closing(places.store_of(file).open(file.name)) as opened,
+        contextlib.suppress(zipfile.BadZipFile),
+    ):
+        names = zipfile.ZipFile(Stream(opened)).namelist()
+        if any(name.endswith("/data.pkl") for name in names):
+            return _TORCH
+        if all(name.endswith(".npy") for name in names):
+            return _NPZ
+    return _ARCHIVE

@@ -18,7 +18,7 @@ from ckptstructs.formats.weights_file import WeightsFile
 from ckptstructs.graph.dtypes import Sort
 from ckptstructs.storage import places
 from ckptstructs.storage.places import Place
-from ckptstructs.storage.store import is_on_the_web, read_whole
+from ckptstructs.storage.store import is_on_the_web, probing, read_whole
 
 SET_ASIDE = "set-aside"
 _STEM = "ckptstructs-"
@@ -149,9 +149,9 @@ class Folder:
         return not is_a_run and any(n.endswith(_IN_FOREIGN_STEPS) for n in inside)
 
     def has_foreign_state(self) -> bool:
-        """Whether another manager keeps its list of checkpoints here."""
+        """Whether a file that is not ours has the name of the state file."""
         state = self.state()
-        return b"model_checkpoint_path" in state and _STEM.encode() not in state
+        return bool(state) and _STEM.encode() not in state
 
     def start_note(self) -> dict[str, Any]:
         """What a `fit` noted as it began, if it has saved no step since."""
@@ -207,10 +207,9 @@ class Folder:
 
     def state(self) -> bytes:
         """The content of the state file, which differs after every change of the folder."""
-        try:
+        with probing(self.path):
             return read_whole(self.store, location.STATE_FILE)
-        except (FileNotFoundError, NotADirectoryError):
-            return b""
+        return b""
 
     def is_listed(self, step: int) -> bool:
         return f'"{_STEM}{step}"'.encode() in self.state()

@@ -83,7 +83,6 @@ class WeightsFile(abc.ABC):
         name: The file's path, for messages.
         fingerprint: Differs from one version of the file to the next, where that is known.
         tensors: Each tensor's type and shape, by its key in the file.
-        parts: The names of the files beside it that it is read from.
         descriptions: Further keys that hold no state, besides those named like ours.
     """
 
@@ -91,7 +90,6 @@ class WeightsFile(abc.ABC):
     format_name = "TensorFlow checkpoint"
     has_checksums = True
     fingerprint = 0
-    parts: Collection[str] = ()
     descriptions: Collection[str] = ()
     tensors: Mapping[str, Spec]
 
@@ -129,6 +127,14 @@ class WeightsFile(abc.ABC):
     @abc.abstractmethod
     def read_into(self, keys: Sequence[str], arrays: Sequence[Array]) -> None:
         """Fills contiguous arrays, each of its tensor's own type and shape."""
+
+    def size_of(self, key: str) -> int:
+        """The bytes that a tensor takes, which for text its shape does not tell."""
+        return self.tensors[key].size
+
+    def files(self) -> list[str]:
+        """The names of all the files in its folder that it is read from."""
+        return []
 
     def check_whole(self) -> None:  # noqa: B027
         """Checks the one checksum that some formats have for all tensors.

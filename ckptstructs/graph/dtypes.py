@@ -89,7 +89,7 @@ _NAMES = {
     },
     Sort.FLOAT: {
         1: "float4_e2m1fn float8_e5m2 float8_e4m3fn float8_e4m3fnuz "
-        "float8_e4m3b11fnuz float8_e5m2fnuz",
+        "float8_e4m3b11fnuz float8_e5m2fnuz float8_e8m0fnu",
         2: "float16 bfloat16",
         4: "float32",
         8: "float64",

@@ -68,6 +68,18 @@ OPTIMIZER_BOOKKEEPING = frozenset(
 )
 # Variables in legacy optimizers, and plain numbers in the others.
 HYPERPARAMETERS = frozenset({"beta_1", "beta_2", "momentum", "rho", "decay"})
+# The settings that decide which slots an optimizer has.
+SLOT_OPTIONS = (
+    "amsgrad",
+    "centered",
+    "momentum",
+    "use_ema",
+    "gradient_accumulation_steps",
+)
+# The names of the variables of Keras's own layers.
+WEIGHT_NAMES = frozenset(
+    " ".join([*_USUAL_WEIGHTS.values(), *_ALL_WEIGHTS.values()]).split()
+)
 _LEGACY_SLOTS = {
     "m": "momentums",
     "momentum": "momentums",
@@ -92,6 +104,18 @@ def usual_weights(family: str, shapes: Sequence[tuple[int, ...]]) -> list[str]:
         if re.fullmatch(pattern, family) and len(listed.split()) >= len(shapes):
             return listed.split()[: len(shapes)]
     return []
+
+
+def configured_weights(family: str, config: Mapping[str, Any]) -> list[str]:
+    """The variables of a normalization, which its settings decide. For other layers, none."""
+    if "gamma" not in (names := _ALL_WEIGHTS.get(family, "").split()) or not config:
+        return []
+    is_rms = config.get("rms_scaling")
+    wanted = {
+        "gamma": config.get("scale") or is_rms,
+        "beta": config.get("center") and not is_rms,
+    }
+    return [name for name in names if wanted.get(name, True)]
 
 
 def in_natural_order(name: str) -> list[tuple[int, str]]:

@@ -164,10 +164,12 @@ class StoredNode(LeafNode):
         full_name: The variable's name when it was saved, with its layers' names.
         describe: For nested state, what reads its description.
         specs: For nested state, those of the file's tensors, by key.
+        by_class: For a kernel of Keras 1, what it is to a layer of some class and data format.
     """
 
     describe: Callable[[], Any] | None = None
     specs: Mapping[str, Spec] = {}
+    by_class: Mapping[str, StoredNode] = {}
 
     def __init__(
         self, keys: dict[str, str], spec: Spec | None, full_name: str = ""
@@ -324,6 +326,8 @@ class OptimizerNode(Node):
         slots: By slot name, and by the variable that each serves.
         algorithm: `Adam` or the like. An old file may not say.
         hyperparameters: The plain numbers that a legacy optimizer keeps in variables.
+        listed: Its variables, in the order in which Keras's own files have them.
+        options: Which of the settings that add slots it has.
     """
 
     role = Role.OPTIMIZER
@@ -331,6 +335,8 @@ class OptimizerNode(Node):
     is_built = True
     slots: Mapping[tuple[str, Node], Node] = {}
     hyperparameters: Mapping[str, float] = {}
+    listed: Sequence[Node] = ()
+    options: Sequence[str] = ()
     # Two indexes, which `attach_slots` makes.
     slots_by_path: Mapping[str, Node] = {}
     variable_of: Mapping[Node, Node] = {}

@@ -8,6 +8,7 @@ from ckptstructs.errors import MismatchError, shortened
 from ckptstructs.graph.nodes import LayerNode, LeafNode, Node, OptimizerNode
 from ckptstructs.graph.paths import quoted
 from ckptstructs.graph.roles import Role
+from ckptstructs.graph.schemes import Scheme
 from ckptstructs.graph.traversal import leaves_among, reach
 from ckptstructs.matching.match import Match
 from ckptstructs.matching.pairing import (
@@ -26,6 +27,7 @@ def mismatch_error(
     allow_unused: bool,
     unavailable: Collection[str] = (),
     is_from_an_older_release: bool = False,
+    is_of_transformers: bool = False,
 ) -> MismatchError:
     """Words all that does not fit, with what to do.
 
@@ -52,6 +54,11 @@ def mismatch_error(
     lines += filter(
         None, (_usable(a, unavailable) for a in _advice(plan, missing, unused))
     )
+    if is_of_transformers and missing and unused:
+        lines.append(
+            "transformers names some weights differently in its files than in its models, "
+            "and from_pretrained converts those keys. Load this one with from_pretrained."
+        )
     is_no_weight = any(node.role is not Role.WEIGHT for node in missing)
     if is_from_an_older_release and is_short and (is_no_weight or not missing):
         lines.append(
@@ -122,6 +129,21 @@ def _advice(
     if plan.reordered:
         meant = _rename(((n, match.partners[n][0]) for n in plan.reordered), None)
         yield f"Those weights would not mean what they did. If that is meant, pass {meant}."
+    is_of_keras = match.scheme in (Scheme.KERAS_2, Scheme.KERAS_3)
+    if is_of_keras and not match.unrecorded.isdisjoint(plan.ambiguous):
+        # Nothing shows a change, so another way is not spelled out: it would look as good.
+        contested = {
+            n for pairs in plan.ambiguous.values() for both in pairs for n in both
+        }
+        in_order = [both for both in match.pairs if not contested.isdisjoint(both)]
+        yield (
+            "These layers have like shapes and no telling names, and the file does not "
+            "record the attribute or key of each. If the model makes them in the order in "
+            "which the saved one did, pass by_position=True, which loads them as Keras "
+            f"does. That pairs them as {_rename(in_order, None)} does. If their order has "
+            "changed, pass that with the right paths."
+        )
+        return
     for alternative in list(plan.ambiguous.values())[:2]:
         contested = {layer for both in alternative for layer in both}
         positional = [both for both in match.pairs if not contested.isdisjoint(both)]
@@ -131,6 +153,8 @@ def _advice(
             f"{_rename(positional, None)}. These are two of the ways: if layers were added or "
             "removed, skip those, or pair the rest as you know them."
         )
+    if plan.ambiguous and is_of_keras:
+        yield "To load them in their order, as Keras does, pass by_position=True."
     if plan.ambiguous:
         return  # What is missing or unused depends on the answer.
     if any(node.name.startswith("lora_") for node in unused):

@@ -20,9 +20,9 @@ from ckptstructs.graph.traversal import (
     leaves_among,
     reach,
 )
-from ckptstructs.matching.pairers import PAIRERS, lineups
+from ckptstructs.matching.pairers import PAIRERS, lineups, of_optimizers
 from ckptstructs.matching.pairers.of_data import Way, way_to_load
-from ckptstructs.matching.pairing import Known, Pairing, Pairs
+from ckptstructs.matching.pairing import Known, Pairing, Pairs, groups
 from ckptstructs.matching.renaming import ByFunction
 
 Rename = Mapping[str, str] | Callable[[str], str | None]
@@ -37,11 +37,12 @@ class Match(Known):
         unfolded: The leaves of either side whose members count in their place.
         around_named: The nodes on the paths that `skip` and `rename` give.
         ambiguous: For each model whose layers can be paired in two ways, the other way.
+        unrecorded: Those models whose file shows no sign that anything has changed.
         unsure: Live layers that only their order pairs, as the file holds nothing else.
         reordered: Live layers whose inputs have changed places.
         by_hooks: Nodes of either side that a layer's own code loads.
         stand_ins: The nodes that a pairer has made, each for tensors of a saved layer.
-        loose: The file's optimizers whose state is tied to no variable.
+        loose: The file's optimizers whose state names no variable, each with the live one.
     """
 
     def __init__(
@@ -51,19 +52,22 @@ class Match(Known):
         rename: Rename,
         skip: Sequence[str],
         scheme: Scheme = Scheme.OBJECTS,
+        *,
+        by_position: bool = False,
     ) -> None:
-        super().__init__(live)
+        super().__init__(live, by_position)
         self.saved, self.scheme, self._pairers = saved, scheme, PAIRERS[scheme]
         self.pairs: Pairs = []
         self.whole: set[tuple[Node, Node]] = set()
         self.unfolded: set[Node] = set()
         self.around_named: set[Node] = set()
         self.ambiguous: dict[Node, Pairs] = {}
+        self.unrecorded: set[Node] = set()
         self.unsure: list[Node] = []
         self.reordered: list[Node] = []
         self.by_hooks: list[Node] = []
         self.stand_ins: dict[Node, Node] = {}
-        self.loose: set[Node] = set()
+        self.loose: dict[Node, OptimizerNode] = {}
         self._pending: deque[tuple[Node, Node]] = deque()
         self._by_function: ByFunction | None = None
 
@@ -72,16 +76,21 @@ class Match(Known):
         self._note_named(*(node for both in named for node in both))
         self._refuse_skips_with_two_meanings(named)
         self._apply(rename)
+        if scheme in (Scheme.KERAS_2, Scheme.KERAS_3):
+            self._pair_layers_in_blocks()
         if not {live, saved} & self.renamed:
             self._pair(live, saved)
         self._pair_all_below()
         self._pair_slots()
+        self._pair_loose_optimizers()
         for node in list(self.skipped):
             self.skipped.update(self.partners.get(node, ()))
         # A made-up name may mean another layer in the file, which is then no match.
         self.skipped |= {t for _, t in named if t and t not in self.partners}
         self._skip_partners_of_skipped_leaves()
-        if self._pairers.lists_layers is not None:
+        if by_position and scheme in (Scheme.KERAS_2, Scheme.KERAS_3):
+            self.ambiguous, self.unsure = {}, []
+        elif self._pairers.lists_layers is not None:
             self._doubt_twins_by_order(self._pairers.lists_layers)
 
     def path_when_saved(self, ours: Node) -> str | None:
@@ -104,11 +113,11 @@ class Match(Known):
     def _accept(self, found: Pairing, ours: Node, theirs: Node) -> None:
         if found.rival:
             self.ambiguous[ours] = found.rival
+            self.unrecorded.update([ours] * found.is_unrecorded)
         self.unsure += found.unsure
         self.reordered += found.reordered
         self.by_hooks += found.by_hooks
-        if found.stand_in:
-            self.stand_ins[found.stand_in] = theirs
+        self.stand_ins |= found.stand_ins
         renamed = self.renamed
         for child, other in found.pairs:
             if not renamed or not (
@@ -124,7 +133,7 @@ class Match(Known):
             and type(ours) is OptimizerNode
             and type(theirs) is not OptimizerNode
         ):
-            self.loose.add(theirs)
+            self.loose[theirs] = ours
             return
         if ours.is_torch_module or (ours.form and not theirs.form):
             theirs = _past_wrappers(ours, theirs)
@@ -256,6 +265,49 @@ class Match(Known):
                     self.skipped.add(leaf)
 
     # What only the files of other writers need.
+
+    def _pair_layers_in_blocks(self) -> None:
+        """Pairs each layer of a flat file with the one of its name, if that lies deeper."""
+        if not (isinstance(self.saved, StackNode) and isinstance(self.live, LayerNode)):
+            return
+        sides = [
+            [n for n in reach(root) if isinstance(n, LayerNode) and n.label.chosen]
+            for root in (self.live, self.saved)
+        ]
+        is_flat = not any(
+            n.parent is not self.saved
+            and holds_weights(n)
+            and isinstance(n.parent, StackNode)
+            for n in sides[1]
+        )
+        for live, saved in (
+            groups(sides[0], sides[1], lambda n: n.label.name) if is_flat else ()
+        ):
+            if len(live) == len(saved) == 1 and holds_weights(saved[0]):
+                ours, theirs = live[0], saved[0]
+                is_deeper = ours is not self.live and ours not in self.live.sublayers
+                if (
+                    is_deeper
+                    and theirs in self.saved.edges
+                    and not {ours, theirs} & self.renamed
+                ):
+                    self.renamed.update((ours, theirs))
+                    self._pair(ours, theirs)
+
+    def _pair_loose_optimizers(self) -> None:
+        for theirs, ours in self.loose.items():
+            if not (
+                isinstance(theirs, LayerNode)
+                and of_optimizers.is_of_the_same_model(self, ours, theirs)
+            ):
+                continue
+            # One that is not built has no parts yet. Having a partner gets it built.
+            found = (
+                of_optimizers.variables(ours, theirs) if ours.algorithm else Pairing()
+            )
+            if found:
+                self.partners |= {ours: [theirs], theirs: [ours]}
+                self._accept(found, ours, theirs)
 
     def _doubt_twins_by_order(self, has_order: bool) -> None:
         for model in reach(self.live):

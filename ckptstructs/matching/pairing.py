@@ -7,7 +7,13 @@ from typing import Any
 
 from ckptstructs.graph import keras_names
 from ckptstructs.graph.nodes import LayerNode, Node, StoredNode, VariableNode
-from ckptstructs.graph.traversal import firm_leaves, holds_weights
+from ckptstructs.graph.traversal import (
+    firm_leaves,
+    holds_weights,
+    is_firm,
+    leaves_among,
+    reach,
+)
 
 Layers = list[LayerNode]
 # Each is a live node and a saved one.
@@ -23,7 +29,8 @@ class Pairing:
         unsure: Live layers that only their order pairs with one of their look-alikes.
         reordered: Live layers whose inputs have changed places.
         by_hooks: Nodes of either side that a layer's own code loads.
-        stand_in: A node that was made for several tensors which are loaded as one.
+        stand_ins: Nodes that were made for a saved node, which is loaded through them.
+        is_unrecorded: Whether the rival comes only from what the file does not record.
         is_complete: Whether all that is under these pairs is among them.
         has_more: Whether the siblings include layers, to pair once all else is.
     """
@@ -33,7 +40,8 @@ class Pairing:
     unsure: Layers = dataclasses.field(default_factory=list)
     reordered: Sequence[LayerNode] = ()
     by_hooks: Sequence[Node] = ()
-    stand_in: Node | None = None
+    stand_ins: dict[Node, Node] = dataclasses.field(default_factory=dict)
+    is_unrecorded: bool = False
     is_complete: bool = False
     has_more: bool = False
 
@@ -45,11 +53,12 @@ class Known:
         partners: The other side's nodes, for each node of either side that has any.
         skipped: The nodes that `skip` names.
         renamed: The nodes that `rename` names.
+        by_position: Whether alike layers go by their order, whatever else may be so.
         postponed: The saved nodes whose layers a pairer has put off once.
     """
 
-    def __init__(self, live: Node) -> None:
-        self.live = live
+    def __init__(self, live: Node, by_position: bool = False) -> None:
+        self.live, self.by_position = live, by_position
         self.partners: dict[Node, list[Node]] = {}
         self.skipped: set[Node] = set()
         self.renamed: set[Node] = set()
@@ -58,8 +67,9 @@ class Known:
     def is_renamed(self, layer: Node) -> bool:
         if not self.renamed or layer in self.renamed:
             return bool(self.renamed)
-        leaves = firm_leaves(layer)
-        return bool(leaves) and self.renamed.issuperset(leaves)
+        return holds_weights(layer) and not leaves_among(
+            reach(layer, self.renamed, is_firm)
+        )
 
     def free(
         self,
@@ -86,6 +96,7 @@ def joined(pairings: Iterable[Pairing]) -> Pairing:
         found.pairs += pairing.pairs
         found.rival += pairing.rival
         found.unsure += pairing.unsure
+        found.is_unrecorded |= pairing.is_unrecorded
     return found
 
 

@@ -190,7 +190,8 @@ class Identity:
         try:
             load(kept, False)
         except MismatchError as error:
-            if not (unfit := _unfit([p for p in changed if changed[p]], error.report)):
+            suspects = [path for path in changed if changed[path] or self.changes]
+            if not (unfit := _unfit(suspects, error.report)):
                 raise
             errors.warn(
                 f"The saved state of {errors.shortened(unfit)} does not fit its new "
@@ -235,6 +236,12 @@ class Identity:
                 and trainers[other].optimizer.param_groups is optimizer.param_groups
             ]
             start = _at(theirs, ["optimizers", path, "groups"])
+            had_schedule = _at(now, [path, "groups", "0", "initial_lr"]) is not None
+            has_one = (
+                _at(self.made_with[path], ["groups", "0", "initial_lr"]) is not None
+            )
+            if had_schedule and not (own or has_one):
+                changed[path], start = [*changed[path], "lr"], None
             if not any(changed[one] for one in (path, *own)):
                 continue
 

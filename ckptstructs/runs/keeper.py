@@ -174,6 +174,8 @@ class Keeper:
         try:
             self._prune(step, listing, retention)
         except OSError as error:
+            if not has_index(folder.listing().get(step, ())):
+                raise
             errors.warn(
                 f"Step {step} is saved, but the older steps that it replaces may still "
                 f"be there, and TensorFlow may take one for the newest. {cause_of(error)}."
@@ -261,7 +263,9 @@ class Keeper:
                 damaged.add(step)
             # A save or a deletion crashed here, or in a bucket is under way.
             elif all(map(store.is_abandoned, names)):
-                commit.remove(prefix, listing.pop(step))
+                # On Windows, another program may still hold a file.
+                with contextlib.suppress(PermissionError):
+                    commit.remove(prefix, listing.pop(step))
         for prefix, names in store.affordable(untidy):
             commit.tidy(prefix, names)
         return damaged

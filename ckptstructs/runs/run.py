@@ -12,6 +12,7 @@ from ckptstructs.checkpoint.save import RunHooks, capture
 from ckptstructs.distributed.teams import Talk, Team
 from ckptstructs.errors import (
     ArgumentError,
+    CheckpointError,
     CorruptCheckpointError,
     WriteError,
 )
@@ -141,7 +142,11 @@ class Run:
     def _take_folder_to_save(self) -> bool:
         is_afresh = self._take_folder(self.skip)
         if self.folder.has_foreign_state() and not self.folder.listing():
-            refuse_foreign(self.folder)  # A save would replace that manager's list.
+            refuse_foreign(self.folder)
+            raise CheckpointError(
+                f"A save would replace {self.folder.path / 'checkpoint'}, which is not this "
+                "run's. Give the run a folder of its own."
+            )
         return is_afresh
 
     def _follow_newest_step(self) -> None:

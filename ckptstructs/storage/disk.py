@@ -1,15 +1,25 @@
 """The system calls that get bytes off and onto a disk, quickly and for good."""
 
 import ctypes
+import errno
 import functools
+import importlib
 import os
 import sys
+import tempfile
+import threading
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from ckptstructs.storage import mounts
+from ckptstructs.storage.windows import IS_WINDOWS
 
 _MOST_BUFFERS = 1024  # That one system call takes.
+MOST_BYTES = 1 << 30  # macOS refuses a call of 2 GiB.
+_POSITION = (
+    threading.Lock()
+)  # On Windows, a read or a write goes by the file's position.
 _KEEP_SIZE = 1
 _START_WRITING = 2
 
@@ -18,7 +28,7 @@ def read_into(descriptor: int, buffers: Sequence[memoryview], offset: int) -> bo
     """Fills the buffers in turn. Returns False if the file ends first."""
     pending = [buffer for buffer in buffers if buffer]
     while pending:
-        count = os.preadv(descriptor, pending[:_MOST_BUFFERS], offset)
+        count = _read_some(descriptor, pending[:_MOST_BUFFERS], offset)
         if not count:
             return False
         if count == sum(map(len, pending)):
@@ -32,6 +42,37 @@ def read_into(descriptor: int, buffers: Sequence[memoryview], offset: int) -> bo
         if count:
             pending[0] = pending[0][count:]
     return True
+
+
+def _read_some(descriptor: int, buffers: list[memoryview], offset: int) -> int:
+    if IS_WINDOWS:
+        with _POSITION, open(descriptor, "rb", buffering=0, closefd=False) as file:
+            file.seek(offset)
+            return file.readinto(buffers[0][:MOST_BYTES]) or 0
+    if sum(map(len, buffers)) > MOST_BYTES:
+        buffers = [buffers[0][:MOST_BYTES]]
+    return os.preadv(descriptor, buffers, offset)
+
+
+def write_at(descriptor: int, data: memoryview, offset: int) -> None:
+    while data:
+        if IS_WINDOWS:
+            with _POSITION:
+                os.lseek(descriptor, offset, os.SEEK_SET)
+                count = os.write(descriptor, data[:MOST_BYTES])
+        else:
+            count = os.pwrite(descriptor, data[:MOST_BYTES], offset)
+        data, offset = data[count:], offset + count
+
+
+def no_room_error(error: OSError, what: str) -> OSError:
+    """If Python can write in no temporary folder, it says that there is none."""
+    folder = tempfile.tempdir or "a temporary folder"
+    return OSError(
+        errno.ENOSPC if error.errno == errno.ENOENT else error.errno,
+        f"Cannot keep {what} in {folder}: {error.strerror}. Nothing was loaded. "
+        "Set TMPDIR to a folder with room for it.",
+    )
 
 
 def flush(descriptor: int, folder: Path) -> None:
@@ -54,8 +95,7 @@ def _flush_drive_cache(descriptor: int) -> bool:
 
     On macOS, fsync leaves the bytes in the drive's own cache.
     """
-    import fcntl  # Here, so that the containers can be imported on Windows.
-
+    fcntl: Any = None if IS_WINDOWS else importlib.import_module("fcntl")
     if not hasattr(fcntl, "F_FULLFSYNC"):
         return False
     try:
@@ -68,6 +108,8 @@ def _flush_drive_cache(descriptor: int) -> bool:
 
 
 def flush_path(path: Path, folder: Path) -> None:
+    if IS_WINDOWS:  # A folder cannot be opened. NTFS logs its changes in order.
+        return
     descriptor = os.open(path, os.O_RDONLY)
     try:
         flush(descriptor, folder)

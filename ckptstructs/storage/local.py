@@ -6,15 +6,18 @@ Readers take no lock: a file that is open stays readable when it is replaced.
 """
 
 import contextlib
+import errno
 import itertools
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from ckptstructs import interrupts, threads
-from ckptstructs.storage import disk, locks
+from ckptstructs.errors import ReplacedError
+from ckptstructs.storage import disk, locks, windows
 from ckptstructs.storage.store import (
     Range,
     ReadableFile,
@@ -27,6 +30,7 @@ from ckptstructs.storage.store import (
 _FLUSH_BYTES = 8 << 20
 # A process may have only so many files open. Further ones are opened for each read.
 _MOST_HELD_OPEN = 256
+_MOST_BYTES_OF_A_COPY = 1 << 20
 
 
 class LocalStore:
@@ -36,7 +40,9 @@ class LocalStore:
     def names(self) -> list[str]:
         try:
             return sorted(os.listdir(self._folder))
-        except (FileNotFoundError, NotADirectoryError):
+        except OSError as error:
+            if not isinstance(error, FileNotFoundError) and self._folder.is_dir():
+                raise
             return []
 
     def has(self, name: str) -> bool:
@@ -75,17 +81,35 @@ class LocalStore:
     def make(self, *, durable: bool) -> None:
         disk.make_folder(self._folder, durable=durable)
 
-    def open(self, name: str) -> "_ReadableFile":
-        return _ReadableFile(self._folder / name)
+    def open(self, name: str) -> ReadableFile:
+        path = self._folder / name
+        if not windows.IS_WINDOWS:
+            with _stale_as_replaced(path):
+                return OpenFile(open(path, "rb", buffering=0), path)
+        file = OpenFile(windows.open_to_read(path), path)
+        if name.endswith(".index") or file.size <= _MOST_BYTES_OF_A_COPY:
+            with contextlib.closing(file):
+                return _Copy(file, path)
+        return file
+
+    def local_path(self, name: str) -> str | None:
+        return None if windows.IS_WINDOWS else str(self._folder / name)
+
+    def identity(self, name: str) -> Hashable:
+        stat = (self._folder / name).stat()
+        return stat.st_dev, stat.st_ino or (self._folder / name).resolve()
 
     def delete(self, name: str) -> None:
-        (self._folder / name).unlink(missing_ok=True)
+        if windows.IS_WINDOWS:
+            windows.delete(self._folder / name)
+        else:
+            (self._folder / name).unlink(missing_ok=True)
 
     def move(self, names: Sequence[str], folder: str) -> None:
         target = self._folder / folder
         for name in names:
             disk.make_folder(target, durable=True)
-            os.rename(self._folder / name, target / name)
+            windows.patiently(partial(os.rename, self._folder / name, target / name))
             disk.flush_path(target, self._folder)
 
     def _scratch(self, name: str, purpose: str) -> Path:
@@ -99,13 +123,28 @@ class LocalStore:
         with locks.sole_writer(self._scratch(name, "lock")):
             # A crashed save may have left this.
             shutil.rmtree(self._scratch(name, "staging"), ignore_errors=True)
-            yield True
+            try:
+                yield True
+            except PermissionError:
+                # Another program holds a file. This says that the change is not over.
+                with contextlib.suppress(OSError):
+                    if windows.IS_WINDOWS:
+                        self._scratch(name, "staging").mkdir()
+                raise
 
     def is_changing(self, name: str) -> bool:
         return any(self._scratch(name, p).exists() for p in ("lock", "staging"))
 
     def is_abandoned(self, name: str) -> bool:
         return True
+
+    def publishing(
+        self, name: str, version: int
+    ) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def may_be_published_again(self, name: str, version: int) -> bool:
+        return False
 
     def streams_for(self, sizes: Sequence[int]) -> int:
         return threads.worth_starting(sizes)
@@ -120,25 +159,73 @@ class LocalStore:
             draft.discard()
 
 
-class _ReadableFile:
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._file = open(path, "rb", buffering=0)  # noqa: SIM115
-        stat = os.fstat(self._file.fileno())
-        self.size, self._written_at = stat.st_size, stat.st_mtime_ns
+@contextlib.contextmanager
+def _stale_as_replaced(path: Path) -> Iterator[None]:
+    """NFS and gcsfuse do not keep an open file that another host deletes."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno != errno.ESTALE:
+            raise
+        message = "Replaced or deleted as it was read"
+        raise ReplacedError(errno.ENOENT, message, str(path)) from error
+
+
+class OpenFile:
+    def __init__(self, file: IO[bytes], path: Path) -> None:
+        self._file, self._path = file, path
+        self.stat = os.fstat(file.fileno())
+        self.size = self.stat.st_size
 
     def read_into(self, buffers: Sequence[memoryview], offset: int) -> bool:
-        return disk.read_into(self._file.fileno(), buffers, offset)
+        with _stale_as_replaced(self._path):
+            return disk.read_into(self._file.fileno(), buffers, offset)
 
     def is_unchanged(self) -> bool:
-        stat = os.fstat(self._file.fileno())
-        return (stat.st_size, stat.st_mtime_ns) == (self.size, self._written_at)
+        with _stale_as_replaced(self._path):
+            return _version(os.fstat(self._file.fileno())) == _version(self.stat)
 
     def is_current(self) -> bool:
         return locks.is_at(self._file.fileno(), self._path)
 
     def close(self) -> None:
         self._file.close()
+
+
+def _version(stat: os.stat_result) -> tuple[int, int]:
+    return stat.st_size, stat.st_mtime_ns
+
+
+class _Copy:
+    """A file's bytes in memory, so that a writer can replace the file."""
+
+    def __init__(self, file: OpenFile, path: Path) -> None:
+        self.size, self._stat, self._path = file.size, file.stat, path
+        self._bytes = memoryview(bytearray(file.size))
+        self._is_whole = file.read_into([self._bytes], 0) and file.is_unchanged()
+
+    def read_into(self, buffers: Sequence[memoryview], offset: int) -> bool:
+        for buffer in buffers:
+            if buffer and offset + len(buffer) > self.size:
+                return False
+            buffer[:] = self._bytes[offset : offset + len(buffer)]
+            offset += len(buffer)
+        return True
+
+    def is_unchanged(self) -> bool:
+        return self._is_whole
+
+    def is_current(self) -> bool:
+        try:
+            stat = windows.patiently(self._path.stat)
+        except FileNotFoundError:
+            return False
+        return os.path.samestat(stat, self._stat) and _version(stat) == _version(
+            self._stat
+        )
+
+    def close(self) -> None:
+        pass
 
 
 class _Draft:
@@ -179,7 +266,9 @@ class _Draft:
 
     def _move(self, names: Sequence[str]) -> None:
         for name in names:
-            os.replace(self.staging / name, self._folder / name)
+            windows.patiently(
+                partial(os.replace, self.staging / name, self._folder / name)
+            )
         if self._durable:
             disk.flush_path(self._folder, self._folder)
 
@@ -211,7 +300,7 @@ class _WritableFile:
         self._size += len(data)
         with self._explaining_failure():
             while data:
-                data = data[os.write(self._file.fileno(), data) :]
+                data = data[os.write(self._file.fileno(), data[: disk.MOST_BYTES]) :]
         if self._durable and (new := self._size - self._flushed) >= _FLUSH_BYTES:
             disk.start_flushing(self._file.fileno(), self._flushed, new)
             self._flushed = self._size

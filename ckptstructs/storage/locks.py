@@ -1,6 +1,7 @@
 """A lock among writers, which ends with its process and leaves no file behind."""
 
 import contextlib
+import errno
 import io
 import os
 import threading
@@ -8,8 +9,9 @@ import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
-from ckptstructs.storage import mounts
+from ckptstructs.storage import mounts, windows
 
+_SECONDS_BETWEEN_TRIES = 0.005
 # Each thread's open lock files. No thread takes a lock that it still means to hold.
 _HELD: weakref.WeakValueDictionary[tuple[int, Path], io.FileIO] = (
     weakref.WeakValueDictionary()
@@ -40,7 +42,7 @@ def sole_writer(lock_file: Path) -> Iterator[None]:
         abandoned.close()
     while True:
         with _OPENING:
-            file = _HELD[key] = open(lock_file, "ab", buffering=0)  # noqa: SIM115
+            file = _HELD[key] = windows.patiently(lambda: io.FileIO(lock_file, "ab"))
         with file:
             # The holder that we waited for has deleted its file, so lock the new one.
             if _lock(file.fileno(), lock_file) and not is_at(file.fileno(), lock_file):
@@ -49,8 +51,17 @@ def sole_writer(lock_file: Path) -> Iterator[None]:
                 yield
             finally:
                 if not file.closed:
-                    lock_file.unlink(missing_ok=True)
+                    _delete(file, lock_file)
             return
+
+
+def _delete(file: io.FileIO, path: Path) -> None:
+    if not windows.IS_WINDOWS:
+        path.unlink(missing_ok=True)
+        return
+    file.close()
+    with contextlib.suppress(PermissionError):  # The next writer has it open.
+        path.unlink(missing_ok=True)
 
 
 def drop_abandoned() -> None:
@@ -62,10 +73,10 @@ def drop_abandoned() -> None:
 
 def _lock(descriptor: int, path: Path) -> bool:
     """Waits for the lock. Returns False if the file system has none."""
-    import fcntl  # Here, so that the containers can be imported on Windows.
+    import filelock  # Here, since it is slow to import, and readers need none.
 
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        filelock.lock_descriptor(descriptor, poll_interval=_SECONDS_BETWEEN_TRIES)
     except OSError as error:
         if not mounts.is_unsupported(error):
             raise
@@ -79,5 +90,7 @@ def is_at(descriptor: int, path: Path) -> bool:
     """Whether `path` leads to the file that is open as `descriptor`."""
     try:
         return os.path.samestat(os.fstat(descriptor), path.stat())
-    except FileNotFoundError:
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ESTALE):
+            raise
         return False

@@ -9,10 +9,11 @@ from typing import Any, cast
 from ckptstructs.errors import ArgumentError
 from ckptstructs.storage.local import LocalStore
 from ckptstructs.storage.store import Store
+from ckptstructs.storage.web import Url
 
 # Also a `UPath`.
 PathLike = str | os.PathLike[str] | Any
-# A `Path`, or a `UPath`. Only what makes one path of another is used on it.
+# A `Path`, a `UPath` or a `Url`. Only what makes one path of another is used on it.
 Place = Path
 
 # One slash is enough: pathlib folds the two in a URL.
@@ -29,10 +30,13 @@ _EXTRAS = {
 
 
 def text_of(path: PathLike) -> str:
-    return str(path) if hasattr(path, "storage_options") else os.fsdecode(path)
+    is_url = hasattr(path, "storage_options") or isinstance(path, Url)
+    return str(path) if is_url else os.fsdecode(path)
 
 
 def resolve(path: PathLike) -> Place:
+    if isinstance(path, Url):
+        return cast(Place, path)
     text = text_of(path)
     if not (url := _URL.match(text)):
         return Path(text).expanduser()
@@ -51,6 +55,8 @@ def _of_url(url: str, protocol: str, options: dict[str, Any]) -> Place:
     try:
         # This refuses a chain too, whose caches would hide what others write.
         fsspec.get_filesystem_class(protocol)
+        if protocol in ("http", "https"):
+            return cast(Place, Url.parse(url, dict(options)))
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".* not explicitly implemented")
             # A cached listing would hide what another client has written.

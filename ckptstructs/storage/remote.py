@@ -7,9 +7,11 @@ a live one, so only age tells that a file is abandoned.
 
 import contextlib
 import errno
+import posixpath
 import secrets
+import shutil
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -26,8 +28,10 @@ from ckptstructs.storage.store import (
     is_on_the_web,
     not_shared_error,
     open_existing,
+    probing,
     write_error,
 )
+from ckptstructs.storage.web import Server
 
 ABANDONED_AFTER_SECONDS = 24 * 3600
 # Each stream holds a few blocks of this size in memory.
@@ -35,7 +39,9 @@ BLOCK_BYTES = 16 << 20
 # Streams wait for each other after every batch, and less long if the parts are small.
 PART_BYTES = 8 << 20
 _MOST_PARTS = 9000  # S3 takes 10,000 for one object.
-_GONE = (404, 410)
+_GONE, _FORBIDDEN = (404, 410), (401, 403)
+_AZURE = {"abfs", "abfss", "az"}
+_SECONDS_FOR_A_COPY, _SECONDS_BETWEEN_LOOKS = 3600, 0.2
 _TIMES = ("LastModified", "mtime", "last_modified", "created")
 
 
@@ -53,17 +59,24 @@ def _asking(url: Any) -> Iterator[None]:
         # Over HTTP, fsspec reports every failure in this way.
         cause = error.__cause__ if is_on_the_web(url) else None
         if cause and getattr(cause, "status", None) not in _GONE:
-            raise OSError(errno.EIO, str(cause) or repr(cause), str(url)) from error
-        raise FileNotFoundError(errno.ENOENT, str(error), str(url)) from error
+            raise _failure(cause, url) from error
+        reason = "No such file" if is_on_the_web(url) else str(error)
+        raise FileNotFoundError(errno.ENOENT, reason, str(url)) from error
     except OSError as error:
         if error.errno is not None:
             raise
         number = errno.EACCES if isinstance(error, PermissionError) else errno.EIO
         raise OSError(number, str(error), str(url)) from error
     except Exception as error:
-        raise OSError(
-            errno.EIO, f"{type(error).__name__}: {error}", str(url)
-        ) from error
+        raise _failure(error, url) from error
+
+
+def _failure(error: BaseException, url: Any) -> OSError:
+    if is_on_the_web(url) and (status := getattr(error, "status", None)):
+        # The error's own text has the query.
+        number = errno.EACCES if status in _FORBIDDEN else errno.EIO
+        return OSError(number, f"The server answers {status}", str(url))
+    return OSError(errno.EIO, f"{type(error).__name__}: {error}", str(url))
 
 
 class RemoteStore:
@@ -98,10 +111,16 @@ class RemoteStore:
         return self._listed
 
     def has(self, name: str) -> bool:
-        try:
+        with probing(self._folder):
             return bool(_info(self._folder / name))
-        except FileNotFoundError:
-            return False
+        return False
+
+    def local_path(self, name: str) -> str | None:
+        return None
+
+    def identity(self, name: str) -> Hashable:
+        path = posixpath.normpath((self._folder / name).path).strip("/")
+        return str(self._fs.protocol), path
 
     def has_folder(self, name: str) -> bool:
         return bool(RemoteStore(self._folder / name).names())
@@ -133,8 +152,10 @@ class RemoteStore:
         ]
 
         def download(file: _ReadableFile, offset: int, size: int) -> None:
-            if not self._spool.find(file, offset, size):
-                self._spool.put(file, file.size, *file.download(offset, size))
+            if not self._spool.find(file, offset, size) and (
+                data := file.download(offset, size)
+            ):
+                self._spool.put(file, file.size, offset, data)
             meter.advance(size)
 
         with Meter("Downloading", sum(size for _, _, size in blocks)) as meter:
@@ -163,9 +184,9 @@ class RemoteStore:
     def move(self, names: Sequence[str], folder: str) -> None:
         names = [file for name in names for file in self._files_under(name)]
         for name in names:
-            source, target = self._folder / name, self._folder / folder / name
-            with _asking(source):
-                self._fs.cp_file(source.path, target.path)  # `mv` would expand a `*`.
+            _copy(
+                self._folder / name, self._folder / folder / name
+            )  # `mv` would expand a `*`.
         for name in reversed(names):
             self.delete(name)
 
@@ -195,6 +216,30 @@ class RemoteStore:
         found = self._listed.get(name) or self.stats().get(name)
         return bool(found and time.time() - found.modified > ABANDONED_AFTER_SECONDS)
 
+    @contextlib.contextmanager
+    def publishing(self, name: str, version: int) -> Iterator[None]:
+        """Leaves a mark until the commit is answered. After a failure, it may yet arrive."""
+        mark = self._folder / _mark(name, version)
+        with _asking(mark):
+            self._fs.pipe_file(mark.path, b"")
+        try:
+            yield
+        except _Unanswered:
+            raise
+        except BaseException:
+            with contextlib.suppress(OSError):
+                self.delete(mark.name)
+            raise
+        with contextlib.suppress(OSError):
+            marks = [n for n in self._listed if n.startswith(_mark(name, ""))]
+            for done in (mark.name, *filter(self.is_abandoned, marks)):
+                self.delete(done)
+
+    def may_be_published_again(self, name: str, version: int) -> bool:
+        """A mark is there before its data is, and so is in any listing that has that."""
+        mark = _mark(name, version)
+        return mark in self._listed and not self.is_abandoned(mark) and self.has(mark)
+
     def streams_for(self, sizes: Sequence[int]) -> int:
         return max(1, min(MOST_STREAMS, len(sizes), sum(sizes) * 4 // BLOCK_BYTES))
 
@@ -206,6 +251,64 @@ class RemoteStore:
                 yield draft
             finally:
                 draft.discard()
+
+
+class _Unanswered(WriteError):
+    """A commit has failed, and may or may not have been carried out."""
+
+
+def _mark(name: str, version: int | str) -> str:
+    return f".{name}.ckptstructs-publishing-{version}"
+
+
+def _copy(source: Any, target: Any) -> None:
+    """Returns once the copy is whole. Azure answers as soon as it has begun one."""
+    size = _info(source)["size"]
+    with _asking(source):
+        try:
+            source.fs.cp_file(source.path, target.path)
+        except NotImplementedError:  # As in a zonal bucket of GCS.
+            with (
+                source.fs.open(source.path) as old,
+                source.fs.open(target.path, "wb") as new,
+            ):
+                shutil.copyfileobj(old, new, BLOCK_BYTES)
+    deadline = time.monotonic() + _SECONDS_FOR_A_COPY
+    while _version_at(target).get("size") != size:
+        if time.monotonic() > deadline:
+            raise OSError(errno.ETIMEDOUT, "A copy has not ended", str(target))
+        time.sleep(_SECONDS_BETWEEN_LOOKS)
+
+
+def _version_at(place: Any) -> dict[str, Any]:
+    with contextlib.suppress(FileNotFoundError):
+        return {
+            name: value
+            for name, value in _info(place).items()
+            if name in _VERSION_MARKS
+        }
+    return {}
+
+
+def _is_zonal(place: Any) -> bool:
+    """In such a bucket of GCS, an upload replaces the old object as soon as it begins."""
+    look_up = getattr(place.fs, "_is_zonal_bucket", None)
+    if look_up is None:
+        return False
+    from fsspec.asyn import sync
+
+    with _asking(place):
+        return bool(
+            sync(place.fs.loop, look_up, place.path.strip("/").partition("/")[0])
+        )
+
+
+def _refuse_unsafe_overwrite(place: Any) -> None:
+    if _is_zonal(place) and _version_at(place):
+        raise ArgumentError(
+            f"Cannot replace {place}: in a zonal bucket, a failure would lose both versions. "
+            "Save under a new name."
+        )
 
 
 def _info(place: Any) -> dict[str, Any]:
@@ -230,11 +333,36 @@ class _ReadableFile:
         self.size: int = self._info["size"]
         self._is_unconfirmed = False
 
-    def download(self, offset: int, size: int) -> tuple[int, bytes]:
-        """Returns bytes with their offset: a plain web server sends the whole file."""
+    def download(self, offset: int, size: int) -> bytes | None:
+        """None if the server sends only whole files. That one is then among those it has sent."""
+        server: Server | None = getattr(self._place, "server", None)
+        if server is None or server.takes_ranges:
+            data = self._request(offset, size)
+            return data if len(data) == size else data[offset : offset + size]
+        with server.turn:
+            if self._among_whole_files(offset, size):
+                return None
+            data = self._request(offset, size)
+            if size < self.size:
+                server.takes_ranges = len(data) == size
+            if len(data) < self.size:
+                return data
+            server.whole_files.put(self._version(), self.size, 0, data)
+            return None
+
+    def _version(self) -> Hashable:
+        return str(self._place), *map(self._info.get, _VERSION_MARKS)
+
+    def _among_whole_files(self, offset: int, size: int) -> tuple[int, int] | None:
+        server: Server | None = getattr(self._place, "server", None)
+        return (
+            server.whole_files.find(self._version(), offset, size) if server else None
+        )
+
+    def _request(self, offset: int, size: int) -> bytes:
         try:
             with _asking(self._place):
-                data = self._place.fs.cat_file(
+                data: bytes = self._place.fs.cat_file(
                     self._place.path, start=offset, end=offset + size
                 )
             if len(data) not in (size, self.size):
@@ -246,16 +374,17 @@ class _ReadableFile:
                 errno.ENOENT, "Replaced as it was read", str(self._place)
             ) from error
         self._is_unconfirmed = True
-        return (offset if len(data) == size else 0), data
+        return data
 
     def read_into(self, buffers: Sequence[memoryview], offset: int) -> bool:
         size = sum(map(len, buffers))
         if not size or offset + size > self.size:
             return not size
-        if found := self._store.fetched(self, offset, size):
+        found = self._store.fetched(self, offset, size)
+        data = None if found else self.download(offset, size)
+        if found := found or (None if data else self._among_whole_files(offset, size)):
             return disk.read_into(found[0], buffers, found[1])
-        start, data = self.download(offset, size)
-        rest = memoryview(data)[offset - start :]
+        rest = memoryview(data or b"")
         for buffer in buffers:
             buffer[:], rest = rest[: len(buffer)], rest[len(buffer) :]
         return True
@@ -305,12 +434,22 @@ class _Draft:
 
     @contextlib.contextmanager
     def only_file(self, name: str) -> Iterator["_WritableFile"]:
+        place = self._folder / name
+        _refuse_unsafe_overwrite(place)
         # Not every file system hides a file that is half written, but a copy is one step.
-        unfinished = self._folder / f".{name}.ckptstructs-{secrets.token_hex(8)}"
-        yield (file := self.create(unfinished.name))
+        # On Azure it is the other way round.
+        is_direct = self._folder.protocol in _AZURE or _is_zonal(place)
+        first = name if is_direct else f".{name}.ckptstructs-{secrets.token_hex(8)}"
+        self._files.append(
+            file := _WritableFile(self._folder / first, self._block, self._meter)
+        )
+        self._unwanted += [] if self._folder.protocol in _AZURE else [first]
+        yield file
         file.finish()
-        with _asking(self._folder / name):
-            self._folder.fs.cp_file(unfinished.path, (self._folder / name).path)
+        if is_direct:
+            self._unwanted = []
+        else:
+            _copy(self._folder / first, place)
 
     def hand_over(self) -> None:
         self._unwanted = []
@@ -321,13 +460,15 @@ class _Draft:
             raise not_shared_error(min(absent), self._folder)
 
     def publish(self, name: str, content: bytes) -> None:
+        if name.endswith(".index"):
+            _refuse_unsafe_overwrite(self._folder / name)
         # A request that fails may still have been carried out, so the files must stay.
         self._unwanted = []
         try:
             with _asking(self._folder / name):
                 self._folder.fs.pipe_file((self._folder / name).path, content)
         except OSError as error:
-            raise WriteError(
+            raise _Unanswered(
                 error.errno,
                 f"Cannot write {self._folder / name}: {error.strerror}. It is whole, "
                 "as it was before or as it was meant to be.",

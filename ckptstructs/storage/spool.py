@@ -2,11 +2,11 @@
 
 import bisect
 import contextlib
-import os
 import tempfile
 import threading
 from collections.abc import Hashable, Iterable, Iterator
 
+from ckptstructs.storage import disk
 from ckptstructs.storage.store import Range
 
 # Fetching so many bytes that nobody wants is quicker than another request.
@@ -54,16 +54,11 @@ class Spool:
                     self._descriptor = made.fileno()
                 if file not in self._bases:
                     self._bases[file], self._end = self._end, self._end + size
-            view, at = memoryview(data), self._bases[file] + offset
-            while view:
-                count = os.pwrite(self._descriptor, view, at)
-                view, at = view[count:], at + count
+            disk.write_at(
+                self._descriptor, memoryview(data), self._bases[file] + offset
+            )
         except OSError as error:
-            raise OSError(
-                error.errno,
-                f"Cannot keep a download in {tempfile.gettempdir()}: {error.strerror}. "
-                "Nothing was loaded. Set TMPDIR to a folder with room for it.",
-            ) from error
+            raise disk.no_room_error(error, "a download") from error
         with self._lock:
             edges, end = self._edges.setdefault(file, []), offset + len(data)
             first = bisect.bisect_left(edges, offset)

@@ -2,7 +2,7 @@
 
 import contextlib
 import errno
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import NamedTuple, Protocol, TypeVar
@@ -84,6 +84,12 @@ class Store(Protocol):
     def open(self, name: str) -> ReadableFile:
         """Raises FileNotFoundError if there is no such file."""
 
+    def local_path(self, name: str) -> str | None:
+        """For a library that maps a file by its path, where that keeps out no writer."""
+
+    def identity(self, name: str) -> Hashable:
+        """The same for all the ways to spell, or link to, one file that is there."""
+
     def open_some(self, names: Sequence[str], held: int) -> dict[str, ReadableFile]:
         """Opens those that exist, or as many as it can beside `held` open ones."""
 
@@ -129,6 +135,12 @@ class Store(Protocol):
     def is_abandoned(self, name: str) -> bool:
         """Inside `changing`: whether a file that nothing refers to is no live writer's."""
 
+    def publishing(self, name: str, version: int) -> AbstractContextManager[None]:
+        """Wraps the draft that publishes one version of the files that go by `name`."""
+
+    def may_be_published_again(self, name: str, version: int) -> bool:
+        """Whether its writer may yet repeat its commit, as a client does that got no answer."""
+
     def streams_for(self, sizes: Sequence[int]) -> int:
         """How many files to write tensors of these sizes to, at once."""
 
@@ -140,6 +152,18 @@ class Store(Protocol):
 
 MOST_STREAMS = 8
 _UNCHANGED = "What was there before is unchanged."
+
+
+def first_bytes(store: Store, name: str) -> bytes:
+    """A file's first few bytes, or none if it is not there."""
+    with (
+        contextlib.suppress(FileNotFoundError),
+        contextlib.closing(store.open(name)) as file,
+    ):
+        start = bytearray(min(32, file.size))
+        file.read_into([memoryview(start)], 0)
+        return bytes(start)
+    return b""
 
 
 def open_existing(
@@ -210,3 +234,9 @@ def retried(read: Callable[[], _Result]) -> _Result:
             reason, name = error.strerror or error, error.filename
     # Not a FileNotFoundError, which a caller would take for a reason to start over.
     raise OSError(errno.EBUSY, f"{reason}, in each of {_MOST_TRIES} tries", name)
+
+
+def probing(place: object) -> AbstractContextManager[None]:
+    """For trying a file that may well be absent. A server may refuse to say that it is."""
+    absences = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
+    return contextlib.suppress(*absences, *[PermissionError] * is_on_the_web(place))

@@ -28,6 +28,7 @@ from ckptstructs.training.resuming import Moment, Resumption, with_moment
 from ckptstructs.training.signals import HeldSignals
 from ckptstructs.training.triggers import Triggers
 
+_ARRAYS = ("x", "y", "sample_weight", "validation_data")
 # Gives all callbacks their turn.
 Others = Callable[[], object]
 
@@ -112,9 +113,9 @@ class FitProgress:
     def _note_settings(self) -> None:
         self._run.look_at(self._walk())
         given, found = self.loop.given, self._run.identity.of_fit
-        arrays = {name: given.get(name) for name in ("x", "y", "sample_weight")}
+        arrays = {name: given.get(name) for name in _ARRAYS}
         data = data_digests.of_arrays(arrays)
-        if data and "batch_size" in given:
+        if any(name.startswith("x") for name in data):
             data["batch_size"] = int(given["batch_size"] or 32)
             data["shuffle"] = settings.plain(given["shuffle"])
             data["has sample_weight"] = given["sample_weight"] is not None

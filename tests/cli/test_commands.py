@@ -1,7 +1,6 @@
 import html
 import importlib.metadata
 import os
-import pty
 import shutil
 import subprocess
 import sys
@@ -282,7 +281,7 @@ def test_a_pipe_gets_the_output_and_no_logging(save):
 
 def test_a_narrow_terminal_without_colour(save):
     path = save(**{"long_name_" * 5: np.full(20_000_000, np.nan, "float32")})
-    reading, writing = pty.openpty()
+    reading, writing = pytest.importorskip("pty", exc_type=ImportError).openpty()
     environment = {"COLUMNS": "44", "NO_COLOR": "1", "TERM": "xterm"}
     arguments = ["-m", "ckptstructs", "verify", "--finite", path]
     process = python(*arguments, stdout=writing, stderr=writing, env=environment)

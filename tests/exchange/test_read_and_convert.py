@@ -11,7 +11,6 @@ from safetensors.numpy import load_file, save_file
 
 from ckptstructs import (
     ArgumentError,
-    CheckpointWarning,
     List,
     Mapping,
     load_weights,
@@ -143,7 +142,7 @@ def test_what_safetensors_cannot_hold_is_listed(path, tmp_path, capsys):
 
     left_out = json.loads(capsys.readouterr().out)["left_out"]
     frozen = {rf"model/parts/c\/d/{name}" for name in ("kernel", "bias")}
-    assert left_out.keys() == {"note", "rng", *frozen}
+    assert left_out.keys() == frozen
 
 
 @pytest.mark.stack
@@ -213,11 +212,6 @@ def test_a_source_is_never_replaced(path):
         convert(
             path.parent, path.parent / ".." / path.parent.name / path.name, "parts", []
         )
-
-
-def test_saving_under_the_name_of_safetensors_points_to_convert(tmp_path):
-    with pytest.warns(CheckpointWarning, match="ckptstructs convert"):
-        save_weights(randomised(keyed()), tmp_path / "a.safetensors")
 
 
 @pytest.mark.stack

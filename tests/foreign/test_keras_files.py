@@ -272,7 +272,7 @@ def compiled():
 def test_slots_that_are_tied_to_no_variable_are_ignored_with_a_warning(given, tmp_path):
     source, target = scrambled(compiled()), compiled()
     source.fit(X, Y, verbose=0)
-    file = given(WRITERS["keras"](source, tmp_path))
+    file = given(WRITERS["weights.h5"](source, tmp_path))
 
     with pytest.warns(CheckpointWarning, match="optimizer"):
         report = load_weights(target, file)

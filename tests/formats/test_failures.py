@@ -23,7 +23,14 @@ from ckptstructs.formats.bundle import commit, protos, specs, table
 from ckptstructs.formats.opening import opened
 from ckptstructs.graph import dtypes
 from tests.formats.bundles import index_of, read, rows_of, write, write_rows
-from tests.support import Variable, assert_same, randomised, run_python, values
+from tests.support import (
+    Variable,
+    assert_same,
+    needs_posix,
+    randomised,
+    run_python,
+    values,
+)
 
 GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
 
@@ -33,6 +40,7 @@ def root():
 
 
 @pytest.mark.stack
+@needs_posix
 @pytest.mark.parametrize(
     "failure", [OSError(errno.EIO, "passing"), MemoryError(), KeyboardInterrupt()]
 )
@@ -60,6 +68,7 @@ def test_each_read_failing_in_turn(failure, tmp_path, monkeypatch):
     assert_same(source, target)
 
 
+@needs_posix
 def test_short_reads_and_writes_are_no_damage(path, monkeypatch):
     preadv, write_some = os.preadv, os.write
     monkeypatch.setattr(os, "write", lambda file, data: write_some(file, data[:5]))
@@ -173,6 +182,7 @@ def test_a_graph_that_would_not_fit_in_memory(graph, megabytes, said, path):
     assert said in run_python("-c", IN_LITTLE_MEMORY, path, megabytes)
 
 
+@needs_posix
 def test_a_folder_that_is_deleted_during_a_save(tmp_path, monkeypatch):
     folder, fsync = tmp_path / "run", os.fsync
     manager, failures = CheckpointManager(root(), folder), 0

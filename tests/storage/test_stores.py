@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import gc
 import json
+import sys
 import uuid
 
 import fsspec
@@ -59,17 +60,18 @@ def seed_in(path, size=100):
 @pytest.mark.parametrize("kind", [str, place])
 @pytest.mark.parametrize("size", [100, 1_500_000])
 def test_a_save_replaces_the_last_and_leaves_nothing_else(folder, kind, size):
-    path = kind(f"{folder}/w [1]*")
+    name = "w [1]" if sys.platform == "win32" else "w [1]*"
+    path = kind(f"{folder}/{name}")
     save_weights(state(1, size), path)
     old = set(files(folder, ".data"))
 
-    assert save_weights(state(2, size), path) == f"{folder}/w [1]*"
+    assert save_weights(state(2, size), path) == str(place(f"{folder}/{name}"))
     assert seed_in(path, size) == seed_in(folder, size) == 2
     assert old.isdisjoint(files(folder))
 
 
 def test_a_missing_checkpoint(folder):
-    with pytest.raises(FileNotFoundError, match=folder):
+    with pytest.raises(FileNotFoundError, match="No such checkpoint.*/?w"):
         seed_in(f"{folder}/w")
 
 

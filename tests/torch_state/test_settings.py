@@ -1,6 +1,7 @@
 """A torch loop that is run again with other settings is refused, or follows them."""
 
 import inspect
+import time
 
 import pytest
 
@@ -11,6 +12,18 @@ pytestmark = needs_torch
 torch = pytest.importorskip("torch")
 schedulers = torch.optim.lr_scheduler
 
+
+class WarmUp(schedulers.LRScheduler):
+    def __init__(self, optimizer, length):
+        self.steps_to_go, self.started = length, time.time()
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        return [
+            rate * (1 + self.last_epoch) / self.steps_to_go for rate in self.base_lrs
+        ]
+
+
 # Each takes the optimizer and a length.
 SCHEDULES = {
     "cosine": schedulers.CosineAnnealingLR,
@@ -18,6 +31,11 @@ SCHEDULES = {
     "steps": lambda o, n: schedulers.StepLR(o, n // 4),
     "milestones": lambda o, n: schedulers.MultiStepLR(o, [n // 4]),
     "one cycle": lambda o, n: schedulers.OneCycleLR(o, 0.1, 30, pct_start=n / 40),
+    "own": WarmUp,
+    "averaging": lambda o, n: torch.optim.swa_utils.SWALR(o, 1 / n, 5),
+    "chain": lambda o, n: schedulers.ChainedScheduler(
+        [schedulers.ConstantLR(o), schedulers.StepLR(o, n // 4)]
+    ),
     "cyclic": lambda o, n: schedulers.CyclicLR(o, 0.01, 0.1, n),
     "lambda": lambda o, n: schedulers.LambdaLR(o, lambda step: 1 - step / n),
     "sequence": lambda o, n: schedulers.SequentialLR(
@@ -61,7 +79,7 @@ def test_a_longer_schedule(schedule, tmp_path):
     train(new(schedule), tmp_path, 2)
     train(new(schedule), tmp_path, 4)
 
-    with pytest.raises(MismatchError, match="  schedule/"):
+    with pytest.raises(MismatchError, match="holds another run"):
         train(new(schedule, 20), tmp_path, 10)
     rates = train(new(schedule, 20), tmp_path, 7, resume="always")
     assert rates + train(new(schedule, 20), tmp_path, 10) == longer[4:]
@@ -119,3 +137,9 @@ def test_every_optimizer_has_the_same_settings_however_late_it_is_seen(tmp_path)
             )
             == 1
         )
+
+
+def test_always_without_the_scheduler_goes_back_to_the_plain_rate(tmp_path):
+    train(new(SCHEDULES["steps"]), tmp_path, 4)
+
+    assert train(new(), tmp_path, 5, resume="always") == [[0.1, 0.01]]

@@ -228,6 +228,28 @@ def test_always_with_another_algorithm_starts_its_slots_afresh(tmp_path):
     assert_same(whole, model)
 
 
+def test_always_after_a_layer_is_thawed(tmp_path):
+    fit(new(frozen=True), tmp_path, 1)
+
+    with pytest.warns(CheckpointWarning, match="starts afresh"):
+        assert fit(new(), tmp_path, 2, resume="always") == [1]
+
+
+def test_other_validation_data_is_another_run(tmp_path):
+    def run(labels):
+        new().fit(
+            X,
+            Y,
+            verbose=0,
+            validation_data=(X, labels),
+            callbacks=[TrainingCheckpoint(tmp_path)],
+        )
+
+    run(Y)
+    with pytest.raises(MismatchError, match="data/validation_data 1/values"):
+        run(Y + 1)
+
+
 def test_always_gives_a_run_that_had_stopped_early_a_new_chance(tmp_path):
     def stopping():
         return [keras.callbacks.EarlyStopping("loss", 9, patience=2)]

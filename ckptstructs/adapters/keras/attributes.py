@@ -33,7 +33,7 @@ _BOOKKEEPING = frozenset(
     _self_unconditional_checkpoint_dependencies
     _self_unconditional_deferred_dependencies _self_unconditional_dependency_names
 
-    _buffers _modules _parameters _torch_params
+    _buffers _modules _parameters _torch_params torch_params
     _backward_hooks _backward_pre_hooks _forward_hooks _forward_hooks_always_called
     _forward_hooks_with_kwargs _forward_pre_hooks _forward_pre_hooks_with_kwargs
     _load_state_dict_post_hooks _load_state_dict_pre_hooks _non_persistent_buffers_set

@@ -19,7 +19,15 @@ from ckptstructs.adapters.keras import active, indexed_data
 from ckptstructs.adapters.keras.callback_lists import stack
 
 Action = Callable[[], object]
-_OF_THE_DATA = ("x", "y", "sample_weight", "class_weight", "batch_size", "shuffle")
+_OF_THE_DATA = (
+    "x",
+    "y",
+    "sample_weight",
+    "class_weight",
+    "batch_size",
+    "shuffle",
+    "validation_data",
+)
 _BATCH_HOOKS = ("on_train_batch_begin", "on_train_batch_end")
 
 

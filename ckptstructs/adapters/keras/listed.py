@@ -47,6 +47,19 @@ def describe(live: Walk, scheme: Scheme) -> None:
             if isinstance(child, VariableNode) and child not in owned
         }
         node.stored_as = {**node.stored_as, **{f".{n}": v for n, v in loose.items()}}
+    if scheme is Scheme.KERAS_2:
+        _note_flat_order(live)
+
+
+def _note_flat_order(live: Walk) -> None:
+    """Such a file has one list for each of a model's layers, with the frozen weights last."""
+    tops = [n for n in live.of(LAYERS) if isinstance(n, LayerNode) and n.is_model][:1]
+    for layer in (layer for top in tops for layer in top.sublayers):
+        value = live.objects[layer]
+        if live.handler(layer) in (LAYERS, CONTAINERS) and layers.has_weights(value):
+            weights = [*value.trainable_weights, *value.non_trainable_weights]
+            for position, node in enumerate(filter(None, map(live.node_of, weights))):
+                node.facts = {"position": position, **node.facts}
 
 
 def _describe_one(live: Walk, node: LayerNode, scheme: Scheme) -> None:
@@ -66,6 +79,9 @@ def _describe_one(live: Walk, node: LayerNode, scheme: Scheme) -> None:
         or (handler is LAYERS and layers.is_stock(value))
     )
     node.sublayers = _sublayers(live, node)
+    if handler is LAYERS:
+        layout = getattr(value, "data_format", None)
+        node.facts = {**node.facts, "trainable": value.trainable, "data_format": layout}
     if handler in (LAYERS, METRICS) and scheme is Scheme.KERAS_3:
         _note_what_is_stored(live, node, value)
     elif handler is LAYERS:

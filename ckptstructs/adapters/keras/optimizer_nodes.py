@@ -60,7 +60,17 @@ def _add_contents(
         if owner in by_identity
     }
     node.attach_slots()
+    if walk.is_loading:
+        node.listed = list(filter(None, map(walk.node_of, contents.variables)))
+        inner = vars(optimizers.unwrapped(optimizer))
+        node.options = [
+            name for name in keras_names.SLOT_OPTIONS if _is_set(inner.get(name))
+        ]
     return contents.variables
+
+
+def _is_set(setting: Any) -> bool:
+    return isinstance(setting, int | float) and bool(setting)
 
 
 OPTIMIZERS = _Optimizers(classes.is_optimizer)

@@ -77,3 +77,7 @@ def metadata_of(value: Any) -> Any:
 def as_json(metadata: Any) -> Any:
     """A copy that a file can hold."""
     return json.loads(json.dumps(metadata, default=str))
+
+
+def is_of_transformers(module: Any) -> bool:
+    return is_instance(module, "transformers.modeling_utils", "PreTrainedModel")

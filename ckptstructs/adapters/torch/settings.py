@@ -17,7 +17,7 @@ _OF_THE_DEVICE = {"foreach", "fused", "capturable", "differentiable"}
 # Where a scheduler has got to.
 _POSITION = {
     *("last_epoch", "T_cur", "T_i", "best", "num_bad_epochs", "cooldown_counter"),
-    *("optimizer", "verbose"),
+    *("optimizer", "verbose", "_step_count"),
 }
 POSITION = "last_epoch"
 
@@ -50,7 +50,7 @@ def made_with(trainer: Any) -> dict[str, Any]:
 
 def present(trainer: Any) -> dict[str, Any]:
     if is_scheduler(trainer):
-        return {**_of_scheduler(trainer), POSITION: getattr(trainer, POSITION, None)}
+        return {**_of_scheduler(trainer), POSITION: _position(trainer)}
     groups = {str(n): _plain(group) for n, group in enumerate(_groups(trainer))}
     return {**_defaults(trainer), "groups": groups}
 
@@ -99,7 +99,7 @@ def _of_optimizer(optimizer: Any) -> dict[str, Any]:
     )
     found, groups = _defaults(optimizer), {}
     for number, group in enumerate(_groups(optimizer)):
-        known = {} if has_trained else {n: v for n, v in group.items() if n in found}
+        known = {} if has_trained else dict(group)
         if "initial_lr" in group:  # A scheduler has noted it.
             known["lr"] = group["initial_lr"]
         groups[str(number)] = _plain(known)
@@ -114,7 +114,17 @@ def _of_scheduler(scheduler: Any) -> dict[str, Any]:
         found |= _plain({n: v for n, v in own.items() if n not in _POSITION})
         phases = vars(scheduler).get("_schedule_phases", ())
         found["phases"] = [phase["end_step"] for phase in phases]
+    elif _position(scheduler) <= 0:  # So none of its numbers is a count of steps yet.
+        own = {n: v for n, v in vars(scheduler).items() if settings.is_steady_number(v)}
+        found = _plain({n: v for n, v in own.items() if n not in _POSITION}) | found
     return found
+
+
+def _position(scheduler: Any) -> int:
+    """A chain of schedulers keeps none of its own."""
+    if not hasattr(scheduler, POSITION):
+        return max(map(_position, getattr(scheduler, "_schedulers", ())), default=0)
+    return int(scheduler.last_epoch)
 
 
 def put_new_settings_back(
@@ -133,7 +143,7 @@ def put_new_settings_back(
         if is_instance(scheduler, "torch.optim", "lr_scheduler.ReduceLROnPlateau"):
             first |= {n: v for n, v in scheduler.state_dict().items() if n in _POSITION}
         else:
-            stepped[scheduler] = position or scheduler.last_epoch
+            stepped[scheduler] = position or _position(scheduler)
         scheduler.load_state_dict(first)
     pairs = zip(optimizer.param_groups, _first_sight(optimizer).values, strict=False)
     for number, (group, first) in enumerate(pairs):
@@ -146,5 +156,5 @@ def put_new_settings_back(
         warnings.filterwarnings("ignore", ".*`optimizer.step")
         for position in range(1, max(stepped.values(), default=0) + 1):
             for scheduler, end in stepped.items():
-                if scheduler.last_epoch < position <= end:
+                if _position(scheduler) < position <= end:
                     scheduler.step()

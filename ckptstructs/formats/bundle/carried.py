@@ -4,20 +4,42 @@ import base64
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import numpy as np
+
 from ckptstructs.formats.bundle import decode, keys
 from ckptstructs.formats.weights_file import FileGraph, WeightsFile
 from ckptstructs.graph import dtypes
-from ckptstructs.graph.dtypes import Spec
+from ckptstructs.graph.dtypes import Array, Spec
 from ckptstructs.graph.nodes import StoredNode
 from ckptstructs.graph.traversal import reach
 
 
-def as_json(texts: Mapping[str, bytes], names: Mapping[str, str]) -> dict[str, Any]:
-    """`names` has the file's name for each tensor, by its key in the graph."""
+def as_json(
+    texts: Mapping[str, bytes],
+    names: Mapping[str, str],
+    strings: Mapping[str, Array],
+    copies: Collection[str],
+    *,
+    has_paths: bool,
+) -> dict[str, Any]:
+    """`names` has the file's name for each tensor, by its key in the graph.
+
+    `strings` are the tensors that the format has no type for, and `copies` are further
+    names of tensors that torch ties. With `has_paths`, a dot in a name is part of a key.
+    """
     return {
         "graph": base64.b64encode(texts[keys.GRAPH_KEY]).decode(),
         "notes": texts[keys.NOTES_KEY].decode(),
         "names": names,
+        "strings": {
+            name: [
+                array.shape,
+                [s.decode(errors="surrogateescape") for s in array.flat],
+            ]
+            for name, array in strings.items()
+        },
+        "copies": list(copies),
+        "has_paths": has_paths,
     }
 
 
@@ -31,12 +53,24 @@ class Carried:
             keys.GRAPH_KEY: base64.b64decode(noted["graph"]),
             keys.NOTES_KEY: noted["notes"].encode(),
         }
-        self.read_text = self._texts.__getitem__
+        # Version 2 has none of these.
+        self._strings: Mapping[str, Any] | None = noted.get("strings")
+        self.copies = set(map(str, noted.get("copies", ())))
+        self.has_paths = bool(noted.get("has_paths", True))
+        # False if another program has added, dropped or renamed a tensor.
+        in_file = {*self._names.values(), *self.copies}.difference(self._strings or ())
+        self.is_true = in_file == file.tensors.keys()
 
-    @property
-    def is_true(self) -> bool:
-        """False if another program has added, dropped or renamed a tensor."""
-        return set(self._names.values()) == self._file.tensors.keys()
+    def read_text(self, key: str) -> bytes:
+        return self._texts.get(key) or self._file.read_text(self._names[key])
+
+    def texts(self) -> dict[str, Array]:
+        """The tensors of strings, by name."""
+        found = {}
+        for name, (shape, items) in (self._strings or {}).items():
+            encoded = [item.encode(errors="surrogateescape") for item in items]
+            found[name] = np.array(encoded, object).reshape(shape)
+        return found
 
     def graph(self, layer_classes: Collection[str]) -> FileGraph:
         self.tensors = {key: self._file.tensors[n] for key, n in self._names.items()}
@@ -45,4 +79,5 @@ class Carried:
         for node in reach(graph.root):
             if isinstance(node, StoredNode):
                 node.keys = {end: self._names[key] for end, key in node.keys.items()}
-        return graph._replace(holds_text=False)
+                node.specs = self._file.tensors if node.describe else node.specs
+        return graph._replace(holds_text=self._strings is not None)

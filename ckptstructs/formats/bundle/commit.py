@@ -16,8 +16,8 @@ from functools import partial
 
 from ckptstructs import errors, threads
 from ckptstructs.distributed.teams import ALONE, Talk
-from ckptstructs.errors import CheckpointError, ReplacedError
-from ckptstructs.formats.bundle import files, index, writer
+from ckptstructs.errors import ArgumentError, CheckpointError, ReplacedError
+from ckptstructs.formats.bundle import files, index, table, writer
 from ckptstructs.formats.bundle.wire import Malformed
 from ckptstructs.formats.bundle.writer import ShardWriter, Tensor
 from ckptstructs.storage import places
@@ -61,10 +61,18 @@ def write(
     with store.changing(name) as is_sole_writer:
         data = files.data_names(store.names() if names is None else names, name)
         replaced = _clear_stale_data(store, name, data)
+        if replaced == _UNKNOWN and not data:
+            _refuse_if_foreign(store, prefix)
         is_random = talk.size > 1 or not is_sole_writer
         counts = iter(_drawn, None) if is_random else itertools.count(busy)
         count = talk.tell(next(n for n in counts if n not in data and n != replaced))
-        with store.draft(name, durable=durable, size=sum(sizes)) as draft:
+        with (
+            # A run's step has one writer.
+            store.publishing(name, count)
+            if names is None
+            else contextlib.nullcontext(),
+            store.draft(name, durable=durable, size=sum(sizes)) as draft,
+        ):
             numbers = range(busy if is_random else count)
             written = _fill(draft, name, count, numbers, busy, batches, texts)
             everyones: list[tuple[list[str], index.Rows]] = []
@@ -73,11 +81,28 @@ def write(
             encoded = index.encode(count, (rows for _, rows in everyones))
             draft.publish(files.index_name(name), encoded)
         try:
-            _delete(store, data.pop(replaced, []) if replaced else [])
+            if replaced and not store.may_be_published_again(name, replaced):
+                _delete(store, data.pop(replaced, []))
             if replaced == _UNKNOWN:
                 _delete_abandoned(store, data)
         except OSError as error:
             errors.warn(f"{prefix} is saved, but its old data is still there: {error}")
+
+
+def _refuse_if_foreign(store: Store, prefix: Place) -> None:
+    """For an index that cannot be read, and has no data. It may be ours, and damaged."""
+    name = files.index_name(prefix.name)
+    with (
+        contextlib.suppress(FileNotFoundError),
+        contextlib.closing(store.open(name)) as file,
+    ):
+        end = bytearray(min(file.size, len(table.MAGIC)))
+        file.read_into([memoryview(end)], file.size - len(end))
+        if end and end != table.MAGIC:
+            raise ArgumentError(
+                f"A save would replace {prefix.parent / name}, which is not a checkpoint's "
+                "index. Choose another name, or move that file away."
+            )
 
 
 def _drawn() -> int:

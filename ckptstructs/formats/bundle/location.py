@@ -1,7 +1,7 @@
 """From a path as people give it to the prefix of a checkpoint's files."""
 
-import contextlib
 import errno
+import os
 import re
 
 from ckptstructs.errors import (
@@ -13,11 +13,30 @@ from ckptstructs.errors import (
 from ckptstructs.formats.bundle import files, protos
 from ckptstructs.storage import places
 from ckptstructs.storage.places import PathLike, Place, is_file
-from ckptstructs.storage.store import read_whole
+from ckptstructs.storage.store import first_bytes, is_on_the_web, read_whole
 
 STATE_FILE = "checkpoint"
 _FILE_SUFFIX = re.compile(rf"(?<=.)(\.index|{files.DATA_SUFFIX})$")
 _MARKERS = (STATE_FILE, "saved_model.pb")
+_NOT_WRITTEN = {
+    **dict.fromkeys((".h5", ".hdf5", ".keras"), "one of Keras's own files"),
+    **dict.fromkeys((".pt", ".pth", ".bin"), "a file of torch.save"),
+    **dict.fromkeys((".npz", ".npy"), "a file of NumPy"),
+    **dict.fromkeys(
+        (
+            ".pkl",
+            ".pickle",
+            ".msgpack",
+            ".onnx",
+            ".gguf",
+            ".tflite",
+            ".pb",
+            ".json",
+            ".zip",
+        ),
+        "a file of another format",
+    ),
+}
 _POINTER = b"version https://git-lfs"
 
 
@@ -46,7 +65,7 @@ def prefix_to_write(path: PathLike) -> Place:
     given = places.resolve(path)
     is_folder = places.store_of(given).has_folder(given.name)
     if (
-        places.text_of(path).endswith("/")
+        places.text_of(path).endswith(("/", os.sep))
         or not given.name
         or (is_folder and not is_file(index_of(given)))
     ):
@@ -54,10 +73,10 @@ def prefix_to_write(path: PathLike) -> Place:
             f"{given} names a folder, but a checkpoint is a few files that share a "
             f"prefix. Pass one, such as {str(given / 'weights')!r}."
         )
-    if given.suffix in (".h5", ".hdf5", ".keras"):
+    if (suffix := given.suffix.lower()) in _NOT_WRITTEN:
         raise ArgumentError(
-            f"{given} is named like one of Keras's own files, but this would be a "
-            "TensorFlow checkpoint. Drop the extension, or use the model's own method."
+            f"{given} is named like {_NOT_WRITTEN[suffix]}, which we do not write. For a "
+            "TensorFlow checkpoint, drop the extension. For safetensors, end it in that."
         )
     return _without_suffix(given)
 
@@ -80,23 +99,20 @@ def is_part_of_one(file: Place) -> bool:
 
 def absence_error(given: Place) -> Exception:
     prefix = _without_suffix(given)
+    if is_on_the_web(given):
+        try:
+            start_of(given)
+        except PermissionError as error:
+            return error
     return lost_index_error(prefix) if has_lost_its_index(prefix) else _not_found(given)
 
 
 def start_of(file: Place) -> bytes:
-    """Its first few bytes, or none if it is not there."""
-    with (
-        contextlib.suppress(FileNotFoundError),
-        contextlib.closing(places.store_of(file).open(file.name)) as opened,
-    ):
-        start = bytearray(min(32, opened.size))
-        opened.read_into([memoryview(start)], 0)
-        return bytes(start)
-    return b""
+    return first_bytes(places.store_of(file), file.name)
 
 
-def refuse_pointer(file: Place) -> None:
-    if start_of(file).startswith(_POINTER):
+def refuse_pointer(file: Place, start: bytes | None = None) -> None:
+    if (start_of(file) if start is None else start).startswith(_POINTER):
         raise CheckpointError(
             f"{file} is not a checkpoint, but a Git LFS pointer. Run `git lfs pull` to "
             "get the file."
@@ -128,7 +144,11 @@ def _prefix_in(folder: Place) -> Place | None:
             return folder / named
         if named == before:
             raise _not_found(inside)
-    found = [name for name in places.names_in(folder) if name.endswith(".index")]
+    found = [
+        name
+        for name in places.names_in(folder)
+        if name.endswith(".index") and name[0] != "."
+    ]
     if len(found) > 1:
         raise ArgumentError(
             f"{folder} holds several checkpoints, and no `{STATE_FILE}` file to say "

@@ -42,6 +42,8 @@ def modernise(root: Node, layer_classes: Collection[str]) -> Node:
     # Twice, since a Sequential's layers are those of the Functional model inside it.
     for node in reach(root) * 2:
         _number_keras_3_layers(node)
+    for node in reach(root):
+        node.children |= {n: _past_loss_scaling(c) for n, c in node.children.items()}
     nodes = _with_their_types(reach(root))
     give_role(nodes[0], Role.BOOKKEEPING, _is_bookkeeping)
     if optimizers := [node for node in nodes if isinstance(node, OptimizerNode)]:
@@ -58,6 +60,15 @@ def modernise(root: Node, layer_classes: Collection[str]) -> Node:
     for model in stacks:
         model.stack_layers(pop_stack(model))
     return nodes[0]
+
+
+def _past_loss_scaling(node: Node) -> Node:
+    """Until TensorFlow 2.2, that wrapper was an object of its own around the optimizer."""
+    if not {"base_optimizer", "loss_scale"} <= node.children.keys():
+        return node
+    inner = node.children["base_optimizer"]
+    inner.children["loss_scale"] = node.children["loss_scale"]
+    return inner
 
 
 def _stored_among(nodes: Iterable[Node]) -> list[StoredNode]:

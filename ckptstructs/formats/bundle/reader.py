@@ -111,6 +111,22 @@ class Reader(WeightsFile):
         self._entries |= {key: self._entries[other] for key, other in stand_ins.items()}
         self.tensors = {key: entry.spec for key, entry in self._entries.items()}
 
+    def files(self) -> list[str]:
+        shards = {entry.shard for _, entry, _ in self._stored(list(self._entries))}
+        return [
+            files.index_name(self._prefix.name),
+            *map(self._version.name_of, shards),
+        ]
+
+    def size_of(self, key: str) -> int:
+        spec = self.tensors[key]
+        is_text = spec.dtype.holds_bytes
+        return (
+            sum(entry.size for _, entry, _ in self._stored([key]))
+            if is_text
+            else spec.size
+        )
+
     def check_sizes(self, keys: Sequence[str]) -> None:
         self._check_sizes(self._stored(keys))
 

@@ -14,7 +14,7 @@ from ckptstructs.formats.bundle.wire import Malformed, crc, masked, read_varint,
 MAX_BYTES = 1 << 30
 MAX_ROWS = 4_000_000
 
-_MAGIC = struct.pack("<Q", 0xDB4775248B80FB57)
+MAGIC = struct.pack("<Q", 0xDB4775248B80FB57)
 _FOOTER_BYTES = 48
 _TRAILER = struct.Struct("<BI")
 _PLAIN, _SNAPPY = 0, 1
@@ -45,7 +45,7 @@ def encode(rows: Iterable[Row]) -> bytes:
         size += len(row[0]) + len(row[1])
     listing.append((_AFTER_ALL_KEYS, _append_block(file, block)))
     footer = _append_block(file, []) + _append_block(file, listing)
-    return bytes(file + footer.ljust(_FOOTER_BYTES - len(_MAGIC), b"\0") + _MAGIC)
+    return bytes(file + footer.ljust(_FOOTER_BYTES - len(MAGIC), b"\0") + MAGIC)
 
 
 def _append_block(file: bytearray, rows: list[Row]) -> bytes:
@@ -63,7 +63,7 @@ def _append_block(file: bytearray, rows: list[Row]) -> bytes:
 
 def decode(file: bytes) -> Iterator[Row]:
     """Yields every row, or raises: a damaged block never just shortens the table."""
-    if len(file) < _FOOTER_BYTES or not file.endswith(_MAGIC):
+    if len(file) < _FOOTER_BYTES or not file.endswith(MAGIC):
         raise Malformed("it does not end as an index does")
     footer = file[-_FOOTER_BYTES:]
     end_of_data, _, at = _handle(footer, 0)

@@ -15,10 +15,12 @@ from ckptstructs.graph.dtypes import Array, Spec
 from ckptstructs.graph.nodes import check_count
 from ckptstructs.storage import places
 from ckptstructs.storage.places import Place
-from ckptstructs.storage.store import ReadableFile
+from ckptstructs.storage.store import ReadableFile, first_bytes, is_on_the_web
 from ckptstructs.storage.stream import Stream
 
 MOST_TEXT_BYTES = 100 << 20
+# No real data shrinks further under deflate, so a larger claim is a damaged one.
+MOST_COMPRESSION = 1100
 # What a library raises for bytes that make no sense to it.
 _NONSENSE = (
     ArithmeticError,
@@ -57,6 +59,7 @@ class ForeignFile(WeightsFile):
         self.resources = contextlib.ExitStack()
         self._sources: dict[str, Source] = {}
         self._streams: list[Stream] = []
+        self._shards: list[str] = []
         self.resources.callback(self.store.forget)
         try:
             self._list_tensors()
@@ -101,6 +104,8 @@ class ForeignFile(WeightsFile):
                 failure, stream.failure = stream.failure, None
                 if failure:
                     raise failure from None
+            if getattr(error, "errno", None) not in (None, errno.EINVAL):
+                raise  # The system lacks something. A library gives no such number.
             raise self.damaged(f"{what} cannot be read ({error})") from None
 
     def shards(self) -> dict[str, list[str]]:
@@ -115,8 +120,10 @@ class ForeignFile(WeightsFile):
                     raise self.link_error(name)
         for name in found:
             if not (name and self.store.has(name)):
+                if is_on_the_web(self.place):
+                    first_bytes(self.store, name)  # Raises if the server refuses it.
                 raise self.damaged(f"its shard {paths.printable(name)} is missing")
-        self.parts = list(found)
+        self._shards = list(found)
         return found
 
     def json_in(self, source: Any, size: int) -> Any:
@@ -186,6 +193,14 @@ class ForeignFile(WeightsFile):
 
         threads.run_in_shares(read, plain, [len(buffer) for _, _, buffer in plain])
         self._check_version()
+
+    def files(self) -> list[str]:
+        return [self.place.name, *self._shards]
+
+    def size_of(self, key: str) -> int:
+        if not self.tensors[key].dtype.holds_bytes:
+            return self.tensors[key].size
+        return sum(map(len, self.read(key).flat))
 
     def read_text(self, key: str) -> bytes:
         return bytes(self.read(key).item())

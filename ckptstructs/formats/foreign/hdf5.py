@@ -8,14 +8,17 @@ import h5py
 import numpy as np
 
 from ckptstructs.errors import CheckpointError
-from ckptstructs.formats.foreign.base import Extent, ForeignFile, Source
+from ckptstructs.formats.foreign.base import (
+    MOST_COMPRESSION,
+    Extent,
+    ForeignFile,
+    Source,
+)
 from ckptstructs.graph import dtypes, paths
 from ckptstructs.graph.dtypes import Array, DType, Spec
 from ckptstructs.graph.nodes import check_count
 from ckptstructs.storage.stream import Stream
 
-# No real data shrinks further under deflate, so a larger claim is a damaged one.
-MOST_COMPRESSION = 1100
 _BUFFER_BYTES = 4096
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from ckptstructs.formats.foreign import keras_config, trees
 from ckptstructs.formats.foreign.base import ForeignFile
 from ckptstructs.formats.foreign.hdf5 import Contents
+from ckptstructs.formats.foreign.old_layouts import Named, OldLayouts
 from ckptstructs.formats.weights_file import FileGraph
 from ckptstructs.graph import dtypes, keras_names, labels, paths
 from ckptstructs.graph.dtypes import Spec
@@ -61,6 +62,33 @@ class Keras2Layout:
         if isinstance(rate, float) and _OPTIMIZER in contents.groups:
             spec = Spec(dtypes.named("float32"), ())
             file.add(_LEARNING_RATE, spec, lambda: np.array(rate, "float32"))
+        version = contents.text("", "keras_version") or "1"
+        self._old = OldLayouts(
+            file,
+            is_keras_1=version[0] == "1",
+            is_theano=contents.text("", "backend") == "theano",
+        )
+        self._config = self._json("model_config")
+        self._layers = {
+            name: self._old.modernised(
+                self._listed(self._above + name), self._is_convolution
+            )
+            for name in contents.texts(self._top, "layer_names") or []
+        }
+
+    @property
+    def _above(self) -> str:
+        return f"{self._top}/" if self._top else ""
+
+    def _is_convolution(self, parts: list[str]) -> bool:
+        """For a kernel of three axes or more. Only a config tells a layer's class for sure."""
+        classes = {name: cls for name, cls, _ in keras_config.layers_in(self._config)}
+        cls = next(filter(None, map(classes.get, reversed(parts))), None)
+        return (
+            cls.startswith(("Conv", "Time", "Bidi"))
+            if cls
+            else "locally" not in parts[0]
+        )
 
     def _json(self, name: str) -> Any:
         text = self._contents.text("", name)
@@ -69,34 +97,43 @@ class Keras2Layout:
 
     def graph(self, layer_classes: Collection[str]) -> FileGraph:
         self._families, self._by_name = trees.families_of(layer_classes), {}
-        names = self._contents.texts(self._top, "layer_names") or []
-        above = f"{self._top}/" if self._top else ""
-        groups = {name: self._weights(above + name) for name in names}
+        above = self._above
+        groups = {name: self._nodes(named) for name, named in self._layers.items()}
         root = StackNode()
         if above + _OWN in self._contents.groups:
-            for parts, node in self._weights(above + _OWN):
+            for parts, node in self._nodes(self._listed(above + _OWN)):
                 trees.grow(root, parts[-1:], node, ())
         has_optimizer = _OPTIMIZER in self._contents.groups
-        listed = self._weights(_OPTIMIZER) if has_optimizer else []
+        listed = self._nodes(self._listed(_OPTIMIZER)) if has_optimizer else []
         tied = self._tied_optimizer(listed)
         if listed:
             root.children["optimizer"] = tied or self._loose_optimizer(listed)
             root.children["optimizer"].role = Role.COMPILED
-        self._fill_stack(root, groups, self._json("model_config"))
+        self._fill_stack(root, groups, self._config)
 
         return FileGraph(
             root, scheme=Scheme.KERAS_2, has_loose_slots=bool(listed and not tied)
         )
 
-    def _weights(self, group: str) -> _Weights:
+    def _listed(self, group: str) -> Named:
         found = []
         for name in self._contents.texts(group, "weight_names") or ():
             key = "/".join(filter(None, f"{group}/{name}".split("/")))
             if key not in self._file.tensors:
                 raise self._file.damaged(f"it has lost {paths.printable(key)}")
-            bare = re.sub(r":\d+$", "", name)
-            found.append((bare.split("/"), trees.stored(key, self._file.tensors)))
-            self._by_name.setdefault(bare, []).append(found[-1][1])
+            found.append((re.sub(r":\d+$", "", name).split("/"), key))
+        return found
+
+    def _nodes(self, named: Named) -> _Weights:
+        found, tensors = [], self._file.tensors
+        for parts, key in named:
+            node = trees.stored(key, tensors)
+            layouts = self._old.by_class.get(key, {})
+            node.by_class = {
+                n: trees.stored(other, tensors) for n, other in layouts.items()
+            }
+            self._by_name.setdefault("/".join(parts), []).append(node)
+            found.append((parts, node))
         return found
 
     def _fill_stack(
@@ -119,7 +156,8 @@ class Keras2Layout:
             node = StackNode()
             self._fill_stack(node, groups, entry.whole)
         else:
-            for parts, stored in weights:
+            for position, (parts, stored) in enumerate(weights):
+                stored.facts = {"position": position}
                 names = _under(name, parts) or parts
                 if _is_taken(node, names):  # A second layer of the same name.
                     names = [*names[:-1], f"{names[-1]}:{len(node.children)}", *parts]

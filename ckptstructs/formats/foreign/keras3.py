@@ -5,18 +5,21 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 from ckptstructs.formats import entry_names
 from ckptstructs.formats.foreign import keras_config, trees
 from ckptstructs.formats.foreign.base import ForeignFile
 from ckptstructs.formats.foreign.hdf5 import Contents
 from ckptstructs.formats.weights_file import FileGraph
-from ckptstructs.graph import keras_names, labels
-from ckptstructs.graph.dtypes import Sort
+from ckptstructs.graph import dtypes, keras_names, labels
+from ckptstructs.graph.dtypes import Sort, Spec
 from ckptstructs.graph.nodes import LayerNode, Node, StackNode, StoredNode, check_depth
 from ckptstructs.graph.roles import Role
 from ckptstructs.graph.schemes import ASSETS, Scheme
 
 _VARS, _CONTENTS = "vars", "contents"
+_RATE = "compile_config/learning_rate"
 _LAYERS = ("layers", "_layer_checkpoint_dependencies")
 # What `compile` adds to a model.
 _COMPILED = {"optimizer", "metrics", "_metrics", "compiled_metrics", "compiled_loss"}
@@ -81,10 +84,32 @@ class Keras3Layout:
         found = list(keras_config.stacks_in(config))
         counts = Counter(name for name, _ in found)
         self._configs = {name: inner for name, inner in found if counts[name] == 1}
+        self._settings: dict[str, Mapping[str, Any]] = {}
+        for name, _, own in keras_config.layers_in(config):
+            own = {key: value for key, value in own.items() if isinstance(value, bool)}
+            # A shared layer is listed twice, and two others may have one name.
+            self._settings[name] = own if self._settings.get(name, own) == own else {}
+        self._stored: set[str] = set()  # The names of the layers that have been found.
+        self._optimizer = keras_config.optimizer_of(config)
+        if self._optimizer and isinstance(rate := self._optimizer["rate"], float):
+            spec = Spec(dtypes.named("float32"), ())
+            file.add(_RATE, spec, lambda: np.array(rate, "float32"))
+            file.descriptions.add(_RATE)
 
     def graph(self, layer_classes: Collection[str]) -> FileGraph:
         self._families = trees.families_of(layer_classes)
+        self._stored = set()
         root = self._node(self._root, config=self._config)
+        optimizer = root.children.get("optimizer")
+        if isinstance(optimizer, LayerNode) and self._optimizer:
+            # Keras 2 has the rate only in the config. It starts with the count of steps.
+            second = optimizer.stored_as.get("1")
+            has_rate = getattr(second, "shape", None) == ()
+            optimizer.facts = {**self._optimizer, "has_rate": has_rate}
+            if _RATE in self._file.tensors and not has_rate:
+                optimizer.children["learning_rate"] = trees.stored(
+                    _RATE, self._file.tensors
+                )
 
         return FileGraph(
             root, scheme=Scheme.KERAS_3, has_loose_slots=self._has_optimizer
@@ -108,6 +133,7 @@ class Keras3Layout:
             else next(filter(None, map(group.groups.get, _LAYERS)), None)
         )
         node = StackNode() if listed else LayerNode()
+        is_nameless = not (name or group.name)
         name = name or group.name or entry
         node.family = labels.of_name(entry, None).family or ""
         if name:
@@ -117,8 +143,17 @@ class Keras3Layout:
         if _CONTENTS in group.variables:
             self._add_entries(node, group)
         elif not is_list:
-            self._add_variables(node, group.variables)
+            settings = (config or {}).get("config") or self._settings.get(name, {})
+            settings = settings if isinstance(settings, dict) else {}
+            node.facts = (
+                {"trainable": False} if settings.get("trainable") is False else {}
+            )
+            self._add_variables(node, group.variables, settings)
             self._add_attributes(node, group)
+        if (
+            entry and is_nameless
+        ):  # Its number is a position, and not an order of creation.
+            node.facts = {**node.facts, "is_nameless": True}
         if files := self._assets.get(group):
             node.children[ASSETS] = StoredNode(files, None)
         if listed and isinstance(node, StackNode):
@@ -133,11 +168,16 @@ class Keras3Layout:
         """
         return not group.groups.keys().isdisjoint(_LAYERS)
 
-    def _add_variables(self, node: LayerNode, variables: dict[str, str]) -> None:
+    def _add_variables(
+        self, node: LayerNode, variables: dict[str, str], settings: Mapping[str, Any]
+    ) -> None:
         tensors = self._file.tensors
         shapes = [tensors[key].shape for key in variables.values()]
         is_quantized = any(tensors[key].dtype.width == 1 for key in variables.values())
         usual = [] if is_quantized else keras_names.usual_weights(node.family, shapes)
+        named = keras_names.configured_weights(node.family, settings)
+        if named and len(named) == len(variables):
+            usual, node.facts = named, {**node.facts, "has_names": True}
         is_numbered = list(variables) == list(map(str, range(len(usual))))
         edges = usual if is_numbered else list(variables)
         node.stored_as = {n: trees.stored(key, tensors) for n, key in variables.items()}
@@ -179,20 +219,56 @@ class Keras3Layout:
         node.is_keyed = True
 
     def _stack(self, model: StackNode, listed: _Group, config: Any) -> None:
-        counts, layers = Counter[str](), dict[str, LayerNode]()
         groups = {_class_and_number(entry): entry for entry in listed.groups}
-        for inner in (e for e in keras_config.entries(config) if e.is_layer):
+        entries = [entry for entry in keras_config.entries(config) if entry.is_layer]
+        layers: dict[str, LayerNode] = {}
+        numbers = self._numbers(entries, listed, groups)
+        for inner in entries:
             cls = inner.cls.replace("_", "").lower()
-            entry = groups.pop((cls, counts[cls]), None)
-            counts[cls] += 1
+            entry = groups.pop((cls, numbers.get(inner.name, -1)), None)
             group = listed.groups[entry] if entry else _Group()
             layers[inner.name] = self._node(
                 group, entry or cls, inner.name, inner.whole
             )
+            self._stored.add(inner.name)
         others = [self._node(listed.groups[e], e) for _, e in sorted(groups.items())]
         trees.stack(model, [*layers.values(), *others])
         if layers and not any(other.children for other in others):
             model.wiring = keras_config.wiring(config, layers)
+            model.facts = {**model.facts, "has_config": True}
+
+    def _numbers(
+        self,
+        entries: list[keras_config.Entry],
+        listed: _Group,
+        groups: dict[tuple[str, int], str],
+    ) -> dict[str, int]:
+        """For each layer's name, the number of its group among those of its class.
+
+        They are in order, but versions count differently: Keras 2.13 counts some layers
+        twice, and Keras 2 passes over a shared layer that it has already stored.
+        """
+        by_class: dict[str, list[str]] = {}
+        seen, stored_earlier = set(self._stored), set()
+        for entry in entries:
+            by_class.setdefault(entry.cls.replace("_", "").lower(), []).append(
+                entry.name
+            )
+            stored_earlier |= {entry.name} & seen
+            seen.update(name for name, _, _ in keras_config.layers_in(entry.whole))
+        found: dict[str, int] = {}
+        for cls, names in by_class.items():
+            numbers = sorted(number for kind, number in groups if kind == cls)
+            told = {listed.groups[groups[cls, n]].name: n for n in numbers}
+            own = [name for name in names if name not in stored_earlier]
+            if len(told) == len(numbers) and set(names).issuperset(told):
+                found |= {str(name): number for name, number in told.items()}
+            elif len(numbers) in (len(names), len(own)):
+                some = names if len(numbers) == len(names) else own
+                found |= dict(zip(some, numbers, strict=True))
+            else:
+                found |= {name: number for number, name in enumerate(names)}
+        return found
 
 
 def _class_and_number(entry: str) -> tuple[str, int]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from ckptstructs.graph.keras_names import common_settings
+from ckptstructs.graph.keras_names import SLOT_OPTIONS, common_settings
 from ckptstructs.graph.nodes import Call, LayerNode
 
 _STACKS = ("Functional", "Model", "Sequential")
@@ -56,6 +56,37 @@ def stacks_in(config: Any) -> Iterator[tuple[str, Any]]:
             pending += value.values()
         elif isinstance(value, list):
             pending += value
+
+
+def layers_in(config: Any) -> Iterator[tuple[str, str, Mapping[str, Any]]]:
+    """The name, the class and the settings of each layer anywhere in it."""
+    pending = [config]
+    while pending:
+        if isinstance(value := pending.pop(), dict):
+            own = value.get("config")
+            if isinstance(own, dict) and "name" in own and "class_name" in value:
+                yield str(own["name"]), str(value["class_name"]), own
+            pending += value.values()
+        elif isinstance(value, list):
+            pending += value
+
+
+def optimizer_of(model: Any) -> dict[str, Any] | None:
+    """The `algorithm` that a model was compiled with, its `rate`, and its `options`."""
+    try:
+        config = model["compile_config"]["optimizer"]
+        if isinstance(config, str):
+            return {"algorithm": config.lower(), "rate": None, "options": []}
+        config = config["config"].get("inner_optimizer", config)
+        own = config["config"]
+        rate = own["learning_rate"]
+        return {
+            "algorithm": str(config["class_name"]).rpartition(">")[2].lower(),
+            "rate": rate if isinstance(rate, float) else "schedule",
+            "options": [name for name in SLOT_OPTIONS if own.get(name)],
+        }
+    except _NONSENSE:
+        return None
 
 
 def wiring(model: Any, nodes: Mapping[str, LayerNode]) -> list[Call]:

@@ -1,24 +1,28 @@
 """Reads and writes safetensors, with one tensor in memory at a time."""
 
+import contextlib
+import errno
 import json
-import re
 import tempfile
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
 
+import numpy as np
 import safetensors
 
-from ckptstructs.errors import CheckpointError
+from ckptstructs.errors import ArgumentError, CheckpointError, ReplacedError
 from ckptstructs.formats.bundle.carried import Carried
 from ckptstructs.formats.foreign import trees
 from ckptstructs.formats.foreign.base import Extent, ForeignFile
 from ckptstructs.formats.weights_file import FileGraph
 from ckptstructs.graph import dtypes, paths
-from ckptstructs.graph.dtypes import Array, DType, Spec
+from ckptstructs.graph.dtypes import Array, Spec
 from ckptstructs.graph.keras_names import in_natural_order
-from ckptstructs.graph.nodes import LayerNode
 from ckptstructs.graph.schemes import Scheme
-from ckptstructs.storage import places
+from ckptstructs.storage import disk, places
 from ckptstructs.storage.places import Place
+from ckptstructs.storage.store import first_bytes
 
 _TYPES = {
     "BOOL": "bool",
@@ -28,12 +32,19 @@ _TYPES = {
     "BF16": "bfloat16",
     "F8_E4M3": "float8_e4m3fn",
     "F8_E5M2": "float8_e5m2",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+    "F4": "float4_e2m1fn",
     "C64": "complex64",
 }
 SUFFIX = ".safetensors"
 _CODES = {dtypes.named(name): code for code, name in _TYPES.items()}
+# The file has two values in a byte, the first in its low half. NumPy gives each its own.
+_PACKED = dtypes.named(_TYPES["F4"])
 _METADATA = "__metadata__"
-# In the metadata of a file that we wrote: its object graph. Its names are our paths.
+_MOST_HEADER_BYTES = 100_000_000
+# In the metadata of a file that we wrote: its object graph, and its text.
 _OURS = "ckptstructs"
 
 
@@ -53,46 +64,75 @@ class SafetensorsFile(ForeignFile):
             header = self.json_in(stream, size)
             stream.seek(0)
             start = stream.read(8 + size)
-        self._validate(start, stream.size)
-        if noted := (header.pop(_METADATA, None) or {}).get(_OURS):
-            with self.parsing("its metadata"):
-                self._carried = Carried(self, json.loads(noted))
+            noted = (header.pop(_METADATA, None) or {}).get(_OURS)
+            for key, facts in header.items():
+                if facts["dtype"] not in _TYPES:
+                    raise CheckpointError(
+                        f"{self.name} has {paths.printable(key)} in the type "
+                        f"{facts['dtype']}, which we cannot read."
+                    )
+        self._validate(name, start, stream.size)
         for key in sorted(header, key=in_natural_order):
             facts = header[key]
-            if facts["dtype"] not in _TYPES:
-                raise CheckpointError(
-                    f"{self.name} has {paths.printable(key)} in the type "
-                    f"{facts['dtype']}, which we cannot read."
-                )
             spec = Spec(dtypes.named(_TYPES[facts["dtype"]]), tuple(facts["shape"]))
+            at = Extent(stream.file, len(start) + facts["data_offsets"][0])
             self.add(
-                key, spec, Extent(stream.file, len(start) + facts["data_offsets"][0])
+                key, spec, partial(_unpacked, at, spec) if spec.dtype is _PACKED else at
             )
+        if noted:
+            with self.parsing("its metadata"):
+                self._add_carried(Carried(self, json.loads(noted)))
 
-    def _validate(self, start: bytes, size: int) -> None:
-        """The library takes only local files, so it gets one with a hole for the values."""
-        with tempfile.NamedTemporaryFile() as copy:
-            copy.write(start)
-            copy.truncate(size)
+    def _add_carried(self, carried: Carried) -> None:
+        self._carried = carried
+        if carried.is_true:
+            self.descriptions.update(carried.copies)
+            for key, texts in carried.texts().items():
+                self.add(key, Spec(dtypes.STRING, texts.shape), texts.copy)
+
+    def _validate(self, name: str, start: bytes, size: int) -> None:
+        """The library takes only a path. For a remote file, it gets one with a hole in it."""
+        with contextlib.ExitStack() as stack:
+            if not (path := self.store.local_path(name)):
+                try:
+                    path = (
+                        f"{stack.enter_context(tempfile.TemporaryDirectory())}/{name}"
+                    )
+                    with Path(path).open("wb") as copy:
+                        copy.write(start)
+                        copy.truncate(size)
+                except OSError as error:
+                    raise disk.no_room_error(error, "a header") from error
             try:
-                safetensors.safe_open(copy.name, "numpy")
+                with safetensors.safe_open(path, "numpy"):
+                    return
             except safetensors.SafetensorError as error:
+                self._check_version()
                 raise self.damaged(f"its header is not valid ({error})") from None
+            except (
+                FileNotFoundError
+            ):  # The library says so whatever keeps it from the file.
+                Path(path).open("rb").close()
+                raise ReplacedError(
+                    errno.ENOENT, "Replaced as it was read", path
+                ) from None
 
     def make_graph(self, layer_classes: Collection[str]) -> FileGraph:
-        if self._carried and self._carried.is_true:
-            return self._carried.graph(layer_classes)
-        root, families = LayerNode(), trees.families_of(layer_classes)
-        seen: dict[tuple[str, ...], str] = {}
-        for key in self.tensors:
-            names = paths.split(key) if self._carried else re.split(r"[/.]", key)
-            if (other := seen.setdefault(tuple(names), key)) != key:
-                raise CheckpointError(
-                    f"{self.name} has both {other!r} and {key!r}, which are one path."
-                )
-            trees.grow(root, names, trees.stored(key, self.tensors), families)
-
+        carried = self._carried
+        if carried and carried.is_true:
+            return carried.graph(layer_classes)
+        options = {"split": paths.split} if carried and carried.has_paths else {}
+        root = trees.of_keys(self, self.tensors, layer_classes, **options)
         return FileGraph(root, scheme=Scheme.PATHS)
+
+
+def _unpacked(at: Extent, spec: Spec) -> Array:
+    pairs = np.empty(spec.size // 2, "u1")
+    if not at.file.read_into([pairs.data], at.offset):
+        raise EOFError("the file ends first")
+    return (
+        np.stack([pairs & 15, pairs >> 4], -1).reshape(spec.shape).view(_PACKED.numpy)
+    )
 
 
 class ShardedSafetensorsFile(SafetensorsFile):
@@ -103,24 +143,36 @@ class ShardedSafetensorsFile(SafetensorsFile):
                 raise self.damaged(f"{name} has lost {paths.printable(key)}")
 
 
-def objection(path: str, dtype: DType) -> str | None:
+def objection(path: str, spec: Spec) -> str | None:
     """Why the format cannot hold such a tensor, if it cannot."""
     if path == _METADATA:
         return "safetensors keeps that name for itself"
-    return None if dtype in _CODES else f"safetensors has no type {dtype.name}"
+    if spec.dtype is _PACKED and spec.size % 2:
+        return "safetensors cannot hold half a byte"
+    return (
+        None if spec.dtype in _CODES else f"safetensors has no type {spec.dtype.name}"
+    )
 
 
 def write(
     place: Place,
     specs: Mapping[str, Spec],
-    arrays: Iterable[Array],
-    graph: object,
+    values: Callable[[Sequence[str]], Iterable[Array]],
+    graph: object = None,
+    *,
+    durable: bool = True,
 ) -> None:
-    """Replaces `place` all at once. The library's own writer would hold every tensor."""
-    header: dict[str, object] = {_METADATA: {_OURS: json.dumps(graph), "format": "pt"}}
-    end = 0
-    for name, spec in specs.items():
-        offsets = [end, end := end + spec.size]
+    """Replaces `place` all at once. The library's own writer would hold every tensor.
+
+    `values` gives the arrays of these names in turn.
+    """
+    noted = {} if graph is None else {_OURS: json.dumps(graph)}
+    header: dict[str, object] = {_METADATA: {**noted, "format": "pt"}}
+    # The widest come first, so that each lies at a multiple of its width.
+    names, end = sorted(specs, key=lambda name: -specs[name].dtype.width), 0
+    for name in names:
+        spec = specs[name]
+        offsets = [end, end := end + spec.size // (2 if spec.dtype is _PACKED else 1)]
         header[name] = {
             "dtype": _CODES[spec.dtype],
             "shape": spec.shape,
@@ -128,14 +180,33 @@ def write(
         }
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
+    if len(text) > _MOST_HEADER_BYTES:
+        raise CheckpointError(
+            f"Cannot write {place}: its text and plain state are over the 100 MB that "
+            "safetensors allows. Skip some, or write a checkpoint under another name."
+        )
     store = places.store_of(place)
-    store.make(durable=True)
+    store.make(durable=durable)
+    start = first_bytes(store, place.name)
+    if (
+        start
+        and start[8:9] != b"{"
+        and not start.startswith(b"version https://git-lfs")
+    ):
+        raise ArgumentError(
+            f"A save would replace {place}, which is not a safetensors file. Choose "
+            "another name, or move that file away."
+        )
     with (
         store.changing(place.name),
-        store.draft(place.name, durable=True, size=end) as draft,
+        store.draft(place.name, durable=durable, size=end) as draft,
         draft.only_file(place.name) as file,
     ):
+        file.expect(8 + len(text) + end)
         file.append(memoryview(len(text).to_bytes(8, "little") + text))
-        for array in arrays:
-            file.append(dtypes.bytes_of(array).data)
-            del array
+        for array in values(names):
+            data = dtypes.bytes_of(array)
+            if dtypes.of_array(array) is _PACKED:
+                data = data[::2] | data[1::2] << 4
+            file.append(data.data)
+            del array, data

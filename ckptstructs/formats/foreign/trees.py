@@ -1,7 +1,10 @@
 """Makes nodes from names."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
+from ckptstructs.errors import CheckpointError
+from ckptstructs.formats.weights_file import Described
 from ckptstructs.graph import keras_names, labels
 from ckptstructs.graph.dtypes import Spec
 from ckptstructs.graph.labels import Label
@@ -37,6 +40,24 @@ def grow(
     if earlier := root.children.get(names[-1]):
         leaf.children = earlier.children
     root.children[names[-1]] = leaf
+
+
+def of_keys(
+    file: Described,
+    keys: Iterable[str],
+    layer_classes: Collection[str],
+    split: Callable[[str], list[str]] = re.compile(r"[/.]").split,
+) -> LayerNode:
+    """The graph of a file whose keys are paths. Each tensor keeps its key as its full name."""
+    root, families = LayerNode(), families_of(layer_classes)
+    seen: dict[tuple[str, ...], str] = {}
+    for key in keys:
+        if (other := seen.setdefault(tuple(names := split(key)), key)) != key:
+            raise CheckpointError(
+                f"{file.name} has both {other!r} and {key!r}, which are one path."
+            )
+        grow(root, names, StoredNode({"": key}, file.tensors[key], key), families)
+    return root
 
 
 def stack(model: StackNode, layers: Iterable[LayerNode]) -> None:

@@ -1,6 +1,7 @@
 """Keras 3's files: by attribute, and inside a list, a dict or a model by class."""
 
-from collections.abc import Iterable
+import dataclasses
+from collections.abc import Iterable, Sequence
 
 from ckptstructs.graph import keras_names, labels
 from ckptstructs.graph.nodes import LayerNode, Node, StackNode, StoredNode
@@ -27,8 +28,11 @@ def children(known: Known, ours: Node, theirs: Node) -> Pairing:
     if theirs.is_keyed and "" in theirs.children and "" not in ours.children:
         found.pairs.append((ours, theirs.children[""]))  # Our wrapper, around a metric.
     for name, variable in ours.stored_as.items():
-        if name in theirs.stored_as:
-            found.pairs.append((variable, theirs.stored_as[name]))
+        if theirs.facts.get("has_names") and ours.family == theirs.family:
+            other = theirs.children.get(variable.name)
+        else:
+            other = theirs.stored_as.get(name)
+        found.pairs += [(variable, other)] if other else []
     if HOOKS in ours.children:
         _hand_to_hooks(ours, theirs, found)
     mine, others = _attributes(ours), _attributes(theirs)
@@ -59,7 +63,10 @@ def _hand_to_hooks(ours: LayerNode, theirs: LayerNode, found: Pairing) -> None:
         together = StoredNode(keys, None)
         together.attach(theirs, HOOKS)
         found.pairs.append((ours.children[HOOKS], together))
-        found.stand_in, found.by_hooks = together, [*ours.set_by_hooks, *rest]
+        found.stand_ins, found.by_hooks = (
+            {together: theirs},
+            [*ours.set_by_hooks, *rest],
+        )
 
 
 def layers(known: Known, ours: LayerNode, theirs: StackNode) -> Pairing:
@@ -75,8 +82,10 @@ def layers(known: Known, ours: LayerNode, theirs: StackNode) -> Pairing:
             or any(map(_loads_itself, reach(layer) if hooked else ()))
         )
 
+    inside_earlier = _inside_earlier_ones(ours.sublayers)
+
     def free(listed: Iterable[LayerNode]) -> Layers:
-        return known.free(listed, has_state)
+        return known.free([n for n in listed if n not in inside_earlier], has_state)
 
     live, saved = free(ours.sublayers), free(theirs.stack.values())
     # Keras stores a shared layer once, so it may be found in another place yet.
@@ -97,7 +106,20 @@ def layers(known: Known, ours: LayerNode, theirs: StackNode) -> Pairing:
     return joined([Pairing(named), *found])
 
 
+def _inside_earlier_ones(layers: Sequence[LayerNode]) -> set[Node]:
+    """Keras stores a layer where it first meets it, which may be inside an earlier one."""
+    seen: set[Node] = set()
+    found: set[Node] = set()
+    for layer in layers:
+        if layer in seen:
+            found.add(layer)
+        elif layer.sublayers:
+            seen.update(reach(layer))
+    return found
+
+
 def _unwired(pairer: ByOrder, live: Layers, saved: Layers) -> Pairing:
+    pairer = dataclasses.replace(pairer, is_exact=True)
     found = joined(pairer.pair(*group) for group in _by_class(live, saved))
     found.pairs += by_order.by_chosen_names(*unpaired(live, saved, found.pairs))
     return found

@@ -30,6 +30,8 @@ class ByOrder:
     positions: dict[LayerNode, GraphPosition]
     # Whether the two models list the same classes of layers in another order.
     is_reordered: bool
+    # Whether the file lists the layers just as a model of Keras 3 does.
+    is_exact: bool = False
 
     def pair(self, live: list[LayerNode], saved: list[LayerNode]) -> Pairing:
         named = by_chosen_names(live, saved)
@@ -60,6 +62,7 @@ class ByOrder:
         for twins in _grouped(saved, likeness).values():
             is_renamed = any(
                 saved[n].label.name
+                and not saved[n].facts.get("is_nameless")
                 and bool(n.label.family) != bool(saved[n].label.family)
                 for n in twins
             )
@@ -97,8 +100,11 @@ class ByOrder:
             self._in_unequal_numbers(live, saved, dropped, found)
             return
         pairs = _by_position(live, saved)
+        has_no_numbers = any(layer.facts.get("is_nameless") for layer in saved)
         by_number = (
-            pairs if self.is_sequential else _by_family(live, saved, by_number=True)
+            pairs
+            if self.is_sequential or has_no_numbers
+            else _by_family(live, saved, by_number=True)
         )
         differing = set(by_number) - set(pairs)
         if differing and len(by_number) == len(pairs):
@@ -198,7 +204,9 @@ class ByOrder:
             (n for n in unnamed if not _first_inner_label(partner[n]).name),
             lambda layer: [self.positions.get(layer, GraphPosition()).rank],
         )
-        for group in [live] if have_moved else side_by_side.values():
+        for group in (
+            [live] if have_moved else () if self.is_exact else side_by_side.values()
+        ):
             for one, other in itertools.pairwise(group):
                 if one in unnamed and other in unnamed:
                     swapped = [(one, partner[other]), (other, partner[one])]

@@ -17,6 +17,7 @@ from ckptstructs.graph.nodes import (
     VariableNode,
 )
 from ckptstructs.graph.roles import OPTIONAL, Role
+from ckptstructs.graph.traversal import ancestors
 from ckptstructs.matching.pairers import by_name, lineups
 from ckptstructs.matching.pairing import Known, Layers, Pairing, Pairs, groups, joined
 
@@ -24,7 +25,8 @@ from ckptstructs.matching.pairing import Known, Layers, Pairing, Pairs, groups, 
 _Flat = dict[LayerNode, list[str]]
 _NamesOf = Callable[[Node, str, LayerNode], list[str]]
 _DIRECTION = re.compile(r"(forward|backward)_.*")
-_UNNAMED = re.compile(r"([vV]ariable|param)(_\d+)?")
+# With the names that Keras 1 gave the weights of all its layers alike.
+_UNNAMED = re.compile(r"([vV]ariable|param)(_\d+)?|[WUb]|running_(mean|std)|alphas")
 
 
 def of_keras_2(known: Known, ours: Node, theirs: Node) -> Pairing:
@@ -60,6 +62,11 @@ def _flattened(
     pair_layers: Callable[[Known, _Flat, Layers, Layers], Pairing],
 ) -> Pairing:
     live, saved = _flat(known, ours, names_of), _flat(known, theirs, names_of)
+    if len(live) > len(saved):  # A flat list has a shared layer just once.
+        own = [
+            n for n in live if n not in known.partners and ours in (n, *ancestors(n))
+        ]
+        live = {layer: live[layer] for layer in own} if len(own) == len(saved) else live
     flat = live | saved
     found = pair_layers(known, flat, list(live), list(saved))
     found.pairs = _without_strangers(flat, list(live), list(saved), found.pairs)
@@ -67,7 +74,8 @@ def _flattened(
     for layer, other in found.pairs.copy():
         # A wrapper may make the weights of its layer under its own scope.
         wrapped = [n for n in layer.sublayers if n in spare]
-        found.pairs += _variable_pairs(known, layer, other, wrapped)
+        pairs = _variable_pairs(known, layer, other, wrapped)
+        found.pairs += _for_its_class(layer, pairs, found)
     found.is_complete = True
     return found
 
@@ -113,12 +121,45 @@ def _variable_pairs(
             if len(found) == 1:
                 mine.remove(found[0])
                 pairs.append((found[0], others.pop(name)))
-    unnamed = [n for n in others.values() if _UNNAMED.fullmatch(n.name)]
-    for node in mine:
-        alike = [n for n in (*mine, *unnamed) if getattr(n, "shape", 0) == node.shape]
-        if len(alike) == 2 and alike[1] in unnamed:
-            pairs.append((alike[0], alike[1]))
-    return pairs
+    return pairs + _by_position(mine, list(others.values()))
+
+
+def _by_position(mine: list[VariableNode], others: list[Node]) -> Pairs:
+    """Pairs a layer's variables whose names say nothing, or differ just in their numbers."""
+    if len(mine) == len(others) and all(map(_may_be_one, mine, others)):
+        return list(zip(mine, others, strict=True))
+    unnamed = [node for node in others if _UNNAMED.fullmatch(node.name)]
+    alike = (
+        [n for n in (*mine, *unnamed) if getattr(n, "shape", 0) == v.shape]
+        for v in mine
+    )
+    return [
+        (both[0], both[1]) for both in alike if len(both) == 2 and both[1] in unnamed
+    ]
+
+
+def _may_be_one(ours: VariableNode, theirs: Node) -> bool:
+    if (
+        isinstance(theirs, StoredNode)
+        and ours.shape != theirs.shape
+        and not theirs.by_class
+    ):
+        return False
+    is_renumbered = lineups.stem(ours.own_name) == lineups.stem(theirs.name)
+    return is_renumbered or bool(_UNNAMED.fullmatch(theirs.name))
+
+
+def _for_its_class(layer: LayerNode, pairs: Pairs, found: Pairing) -> Pairs:
+    """Has each kernel of Keras 1 stand in the layout that its layer needs."""
+    kind = f"{layer.family} {layer.facts.get('data_format')}"
+    for _, stored in pairs:
+        if other := getattr(stored, "by_class", {}).get(kind):
+            other.attach(stored.parent, stored.name)
+            found.stand_ins[other] = stored
+            found.by_hooks = [*found.by_hooks, stored]
+    return [
+        (v, getattr(stored, "by_class", {}).get(kind, stored)) for v, stored in pairs
+    ]
 
 
 def _by_shared_names(
@@ -150,11 +191,21 @@ def _layer_names(holder: Node, edge: str, layer: LayerNode) -> list[str]:
 def _layers_of_keras_2(
     known: Known, flat: _Flat, live: Layers, saved: Layers
 ) -> Pairing:
-    # Not exact, since a flat list has the weights of frozen layers last.
-    alike = groups(live, saved, _by_shared_names(flat, live, saved))
-    return joined(
-        lineups.pair(*group, known.skipped, is_exact=False) for group in alike
-    )
+    """Not exact: a flat list has the frozen layers last, and other layers may be frozen now."""
+
+    def position(layer: LayerNode) -> int:
+        return min(int(v.facts.get("position", 0)) for v in _variables(known, layer))
+
+    found = []
+    for ours, theirs in groups(live, saved, _by_shared_names(flat, live, saved)):
+        as_listed = sorted(ours, key=position), sorted(theirs, key=position)
+        ways = [
+            lineups.pair(*way, known.skipped, is_exact=False)
+            for way in (as_listed, (ours, theirs))
+        ]
+        is_sure = not ways[0].rival or known.by_position
+        found.append(ways[0] if is_sure or ways[1].rival else ways[1])
+    return joined(found)
 
 
 def _scope_names(holder: Node, edge: str, layer: LayerNode) -> list[str]:

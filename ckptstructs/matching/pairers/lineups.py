@@ -43,6 +43,7 @@ def pair(live: Layers, saved: Layers, skipped: set[Node], *, is_exact: bool) -> 
         trust = _trust_in_order(twins)
         if trust is False or not (is_exact or _are_numbered_alike(twins, others)):
             found.rival.extend(_swapped(twins, others, found.pairs))
+            found.is_unrecorded |= trust is False
         elif trust is None:
             found.unsure.extend(twins)
     found.pairs[:0] = named

@@ -46,7 +46,11 @@ class OnTorch(Stateless):
 
     def _track_variables(self) -> None:
         # Keras's version lists the variables once, by paths that may collide.
-        self.__dict__["_torch_params"] = {}
+        # Before Keras 3.6, it has no underscore.
+        name = (
+            "_torch_params" if hasattr(keras.Layer, "torch_params") else "torch_params"
+        )
+        self.__dict__[name] = {}
 
     def train(self, mode: bool = True) -> Any:
         self._note_use(training=mode)

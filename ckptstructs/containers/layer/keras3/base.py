@@ -84,7 +84,7 @@ class BaseLayer(_Backend):
         self.name = name
 
     def _is_framework_attribute(self, name: str) -> bool:
-        return name == "_torch_params"
+        return name in ("_torch_params", "torch_params")
 
     @property
     def trainable(self) -> bool:
