@@ -9,6 +9,7 @@ nav:
   - jax.md
   - many.md
   - other-files.md
+  - porting.md
   - old-checkpoints.md
   - recipes.md
   - tools.md

@@ -35,6 +35,8 @@ if TYPE_CHECKING:
     from ckptstructs.exchange.average import average_weights
     from ckptstructs.exchange.read import read_weights
     from ckptstructs.formats.dot import dot_graph_from_checkpoint
+    from ckptstructs.layouts.layout import WeightLayout
+    from ckptstructs.porting.port import port_weights
     from ckptstructs.runs.manager import CheckpointManager
     from ckptstructs.training.callback import TrainingCheckpoint
 
@@ -55,6 +57,7 @@ __all__ = [
     "NoDependency",
     "TrainingCheckpoint",
     "UniqueNameTracker",
+    "WeightLayout",
     "WriteError",
     "audit",
     "average_weights",
@@ -64,6 +67,7 @@ __all__ = [
     "named_layers",
     "named_weights",
     "object_metadata",
+    "port_weights",
     "read_weights",
     "save_weights",
 ]
@@ -82,6 +86,8 @@ _MODULES = {
     "Mapping": "containers.mapping",
     "TrainingCheckpoint": "training.callback",
     "UniqueNameTracker": "containers.unique_names",
+    "WeightLayout": "layouts.layout",
+    "port_weights": "porting.port",
     "average_weights": "exchange.average",
     "dot_graph_from_checkpoint": "formats.dot",
     "load_weights": "checkpoint.load",

@@ -28,6 +28,7 @@ CORE = [
     "distributed",
     "compat",
     "formats",
+    "layouts",
     "matching",
     "exchange",
     "cli",
@@ -39,6 +40,7 @@ ORDER = [
     "adapters",
     "containers",
     "checkpoint",
+    "porting",
     "audit",
     "runs",
     "training",
@@ -143,8 +145,10 @@ class Net(keras.Model):
         self.parts = parts
     def call(self, x):
         return self.parts[0](x)
+class Own(keras.layers.Layer):
+    pass
 bare = keras.Variable([1.0], dtype="bfloat16", trainable=False)
-net = Net(cs.List([keras.layers.Dense(1), bare, keras.metrics.Mean()]))
+net = Net(cs.List([keras.layers.Dense(1), bare, keras.metrics.Mean(), Own()]))
 net.compile("adam", "mse")
 for epochs in (1, 2):
     net.fit(np.ones((4, 2)), np.ones(4), epochs=epochs, callbacks=[cs.TrainingCheckpoint("run")])

@@ -27,7 +27,7 @@ def code_in(page):
     )
 
 
-NEEDS = {"torch.md": needs_torch, "jax.md": needs_jax}
+NEEDS = {"torch.md": needs_torch, "porting.md": needs_torch, "jax.md": needs_jax}
 
 
 @needs_keras_3

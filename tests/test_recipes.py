@@ -1,15 +1,12 @@
 """Runs each recipe as the manual gives it, and checks what it leaves against an oracle."""
 
 import re
-import shlex
 import shutil
 
 import numpy as np
 import pytest
-import safetensors.numpy
 
 from ckptstructs import CheckpointManager, read_weights, save_weights
-from ckptstructs.cli.main import main
 from tests.foreign.writers import numbers, scrambled
 from tests.optional import tf
 from tests.support import (
@@ -130,24 +127,6 @@ def test_bucket(s3, monkeypatch):
     made = run("A bucket")
 
     assert numbers(made["copy"].weights) == numbers(made["model"].weights)
-
-
-@needs_torch
-def test_to_torch_and_back():
-    model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(2, name="out")])
-    scrambled(model).compile("adam", "mse")
-    save_weights(model, "runs/final")
-    assert main(shlex.split(code_of("Hand weights to a torch user", "sh"))[1:]) == 0
-
-    made = run("Hand weights to a torch user")
-    x = made["torch"].rand(4, 8)
-    expected = to_numpy(made["module"]["out"](x))
-    np.testing.assert_allclose(to_numpy(model(x)), expected, rtol=1e-5)
-
-    state = {k: v.numpy() for k, v in made["module"].state_dict().items()}
-    safetensors.numpy.save_file(state, "torch.safetensors")
-    back = run("Take weights from torch")["model"]
-    assert numbers(back.weights) == numbers(model.weights)
 
 
 def test_grown_table():

@@ -26,7 +26,12 @@ from typing import Any
 import numpy as np
 
 from ckptstructs.adapters.imported import FRAMEWORKS, is_instance, is_tensorflows
-from ckptstructs.adapters.keras.classes import is_layer, is_variable
+from ckptstructs.adapters.keras.classes import (
+    generation_of,
+    is_container,
+    is_layer,
+    is_variable,
+)
 from ckptstructs.adapters.keras.layers import keras_classes
 from ckptstructs.live.leaves import as_numpy, is_dense_array
 
@@ -109,6 +114,12 @@ def _attribute(owner: Any, name: str, own: Mapping[str, Any]) -> Any:
 
 
 def _config_of(owner: Any) -> Mapping[str, Any]:
+    # Keras 3 imports TensorFlow to write a config. These two would add nothing for that.
+    if is_container(owner):
+        return {}
+    method = getattr(getattr(owner, "get_config", None), "__qualname__", None)
+    if method == "Layer.get_config" and generation_of(owner) == 3:
+        return getattr(vars(owner).get("_auto_config"), "config", {})
     # The user's own method can raise anything, and Keras warns of a lambda.
     with contextlib.suppress(Exception), warnings.catch_warnings():
         warnings.simplefilter("ignore")

@@ -5,7 +5,7 @@ import errno
 import functools
 from collections.abc import Collection, Iterable, Mapping
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -40,6 +40,9 @@ from ckptstructs.matching.plan import Plan
 from ckptstructs.storage import places
 from ckptstructs.storage.store import retried
 
+if TYPE_CHECKING:
+    from ckptstructs.checkpoint.with_layout import Layout
+
 Source = places.PathLike | Mapping[str, Any]
 
 
@@ -49,6 +52,7 @@ def load_weights(
     path: Source,
     *,
     step: Step = None,
+    layout: "Layout | None" = None,
     subtree: str | None = None,
     rename: Rename | None = None,
     skip: Selector | Iterable[Selector] = (),
@@ -77,6 +81,8 @@ def load_weights(
             or a torch `state_dict`.
         step: In a run's folder, a step's number or `"best"`. By default, the step that a
             restore would take: the newest that is intact and, if any is, finite.
+        layout: For a torch file and a Keras model, how the one lies in the other: a
+            `WeightLayout`, or `"torch"` if the model has the module's paths.
         subtree: The part of the file to load from, such as `"model"`. The file's other
             paths are then relative to it.
         rename: Maps a path in the file, with all under it, to a path in the root. Or
@@ -107,20 +113,31 @@ def load_weights(
     reports: list[LoadReport] = []
 
     def load(file: WeightsFile, talk: Talk) -> None:
-        report = load_from(
-            file,
-            root,
-            subtree=subtree,
-            rename=rename,
-            skip=skipped(),
-            allow_missing=allow_missing,
-            allow_unused=allow_unused,
-            by_position=by_position,
-            session=session,
-            is_of_a_run=False,
-            talk=talk,
+        def load_part(
+            file: WeightsFile, skip: list[Selector], part: str | None = None
+        ) -> LoadReport:
+            return load_from(
+                file,
+                root,
+                subtree=part,
+                rename=rename,
+                skip=skip,
+                allow_missing=allow_missing,
+                allow_unused=allow_unused,
+                by_position=by_position,
+                session=session,
+                is_of_a_run=False,
+                talk=talk,
+            )
+
+        if layout is None:
+            reports.append(load_part(file, skipped(), subtree))
+            return
+        from ckptstructs.checkpoint import with_layout  # Here, since few loads need it.
+
+        reports.append(
+            with_layout.load(file, root, layout, subtree, skipped(), load_part)
         )
-        reports.append(report)
 
     def find_and_load() -> None:
         with workers.talk_of(team) as talk:

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from ckptstructs import threads
 from ckptstructs.adapters import workers
@@ -32,6 +32,9 @@ from ckptstructs.live.walk import Walk
 from ckptstructs.matching.explain import HOW_TO_BUILD
 from ckptstructs.storage import places
 
+if TYPE_CHECKING:
+    from ckptstructs.checkpoint.with_layout import Layout
+
 # A key, its variable, and the regions that make up one slice of that.
 _Slice = tuple[str, VariableNode, list[Region]]
 
@@ -41,6 +44,7 @@ def save_weights(
     root: Any,
     path: places.PathLike,
     *,
+    layout: "Layout | None" = None,
     skip: Selector | Iterable[Selector] = (),
     skip_frozen: bool = False,
     fsync: bool = True,
@@ -56,6 +60,8 @@ def save_weights(
             other state of a run. A compiled model's optimizer is saved with it.
         path: The prefix of the files to write, or an fsspec URL. Missing folders are made.
             A name that ends in `.safetensors` is one file of that format.
+        layout: Has a Keras model saved as the `state_dict` of its torch twin, in
+            safetensors: a `WeightLayout`, or `"torch"` if it has the module's paths.
         skip: What to leave out: a path such as `"optimizer"`, a compiled pattern that
             matches whole paths, or several of those.
         skip_frozen: Whether to leave out the weights that training cannot change. The
@@ -77,13 +83,23 @@ def save_weights(
         prefix = location.prefix_to_write(path)
         if talk.size > 1 and workers.are_apart(talk, root, str(prefix.absolute())):
             talk = ALONE
-        if prefix.suffix.lower() == ".safetensors":
+        if layout is not None or prefix.suffix.lower() == ".safetensors":
             if talk.size > 1 and workers.together(root, collective=False):
                 raise ArgumentError(
                     "Several processes cannot write one safetensors file. Save a "
                     f"checkpoint, and then run: ckptstructs convert THAT {prefix}"
                 )
-            if talk.is_chief:
+            if talk.is_chief and layout is not None:
+                from ckptstructs.checkpoint import with_layout
+
+                if skip_frozen:
+                    raise ArgumentError(
+                        "torch's files have no way to leave out a frozen base."
+                    )
+                with_layout.save(
+                    root, prefix, layout, lookup.as_selectors(skip), durable=fsync
+                )
+            elif talk.is_chief:
                 _save_as_safetensors(
                     capture(root, skip, session, skip_frozen=skip_frozen), prefix, fsync
                 )

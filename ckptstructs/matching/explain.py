@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from ckptstructs.errors import MismatchError, shortened
+from ckptstructs.graph import keras_names
 from ckptstructs.graph.nodes import LayerNode, LeafNode, Node, OptimizerNode
 from ckptstructs.graph.paths import quoted
 from ckptstructs.graph.roles import Role
@@ -18,6 +19,8 @@ from ckptstructs.matching.plan import Plan
 
 HOW_TO_BUILD = "Call the model on a batch first, or call its build(input_shape)."
 _MOST_SUGGESTED = 8
+_ONLY_OF_KERAS = keras_names.WEIGHT_NAMES - {"bias"}
+_OF_TORCH = re.compile(r"(.*\.)?(weight(_ih.*)?|in_proj_weight)")
 
 
 def mismatch_error(
@@ -116,6 +119,15 @@ def _advice(
     match = plan.match
     if plan.unbuilt:
         yield f"Weights exist only once their layers are built. {HOW_TO_BUILD}"
+        return
+    lacks_kernels = any(node.name.lstrip("_") in _ONLY_OF_KERAS for node in missing)
+    has_torchs = any(_OF_TORCH.fullmatch(node.name) for node in unused)
+    if lacks_kernels and has_torchs and match.scheme is not Scheme.SCOPES:
+        yield (
+            "The file looks like torch's, whose weights have other names and axes. If this "
+            'model has the paths of the module, pass layout="torch". If not, pass the '
+            "layout that port_weights finds."
+        )
         return
     if subtree := _likely_subtree(match) if not plan.loads_something else None:
         yield f"The model seems to sit further down. Pass subtree={quoted(subtree)}."

@@ -6,6 +6,7 @@ would otherwise fail silently.
 
 import ast
 import importlib
+import importlib.util
 import inspect
 import pathlib
 import re
@@ -172,6 +173,11 @@ if BACKEND == "torch":
         lambda: importlib.import_module("torch.distributed.tensor").DTensor,
         ["_local_tensor"],
     )
+if importlib.util.find_spec("transformers"):
+    USED["pretrained model"] = (
+        lambda: importlib.import_module("transformers").PreTrainedModel,
+        ["_keys_to_ignore_on_load_unexpected"],
+    )
 if HAS_TENSORFLOW:
     USED["context"] = (
         lambda: importlib.import_module("tensorflow.python.eager.context").context(),
@@ -239,7 +245,7 @@ if BACKEND == "torch":
     )
     USED["one cycle"] = (
         lambda: torch.optim.lr_scheduler.OneCycleLR(USED["torch optimizer"][0](), 1, 9),
-        ["_schedule_phases"],
+        ["_schedule_phases", "_step_count"],
     )
     USED["chained schedulers"] = (
         lambda: torch.optim.lr_scheduler.ChainedScheduler(
@@ -253,6 +259,13 @@ if KERAS_3:
         ["_walk_saveable", "_save_container_state"],
     )
     USED["sequential"] = (lambda: built(keras.Sequential([dense()])), ["_functional"])
+    USED["own layer"] = (keras.layers.Layer, ["_auto_config"])
+    USED["attention"] = (
+        lambda: (made := keras.layers.MultiHeadAttention(1, 1), made(X[None], X[None]))[
+            0
+        ],
+        ["_query_dense", "_key_dense", "_value_dense", "_output_dense"],
+    )
     USED["keras variable"] = (
         lambda: keras.Variable(1.0),
         [
@@ -290,6 +303,7 @@ def test_every_private_name_in_the_adapters_is_named_in_this_file():
                         used.add(name)
     of_python = {"_replace", "_make", "_fields", "_field_defaults", "_getframe"}
     ours_in_text = {"_ckptstructs_exempt", "_last_look", "_load_failure", "_module"}
+    ours_in_text |= {"_check_version", "_extra_state", "_reverse"}
     ours_in_text |= {"_raw_variables", "_suffixes", "_non", "_self_", "_incoming"}
     private = {name for name in used - own if re.fullmatch(r"_[a-zA-Z]\w*", name)}
 

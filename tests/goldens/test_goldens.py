@@ -14,7 +14,7 @@ import ckptstructs
 from ckptstructs import MismatchError
 from ckptstructs.containers.base import Container
 from ckptstructs.formats.opening import opened
-from tests.goldens import loops
+from tests.goldens import layout, loops
 from tests.goldens.specimen import (
     FOLDER,
     MASK,
@@ -40,6 +40,7 @@ from tests.support import (
     needs_keras_3,
     needs_tensorflow,
     needs_torch,
+    to_numpy,
 )
 from tests.teams.jobs import value_of
 
@@ -303,3 +304,14 @@ def test_a_jax_run(version):
     ckptstructs.load_weights(run := loops.jax_run(1), loops.FOLDER / f"{version}-jax")
 
     assert repr(run) == repr(loops.jax_run(0))
+
+
+def test_a_layout_serves_with_or_without_torch(tmp_path):
+    found = ckptstructs.WeightLayout.load(layout.FOLDER / "v1.json")
+    file = layout.FOLDER / "v1.safetensors"
+    for again in "ab":
+        ckptstructs.load_weights(model := layout.new_model(), file, layout=found)
+        expected = np.load(layout.FOLDER / "v1.npy")
+        np.testing.assert_allclose(to_numpy(model(layout.STEPS)), expected, atol=1e-5)
+        file = tmp_path / f"{again}.safetensors"
+        ckptstructs.save_weights(model, file, layout=found)

@@ -71,7 +71,7 @@ def test_a_save_replaces_the_last_and_leaves_nothing_else(folder, kind, size):
 
 
 def test_a_missing_checkpoint(folder):
-    with pytest.raises(FileNotFoundError, match="No such checkpoint.*/?w"):
+    with pytest.raises(FileNotFoundError, match=r"No such checkpoint.*/?w"):
         seed_in(f"{folder}/w")
 
 

@@ -1,46 +1,24 @@
 """The settings of a Keras model's layers, loss and optimizers, free of made-up names."""
 
-from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
 from ckptstructs.adapters import settings
-from ckptstructs.adapters.keras import layers, wiring
+from ckptstructs.adapters.keras import layers, steady_paths, wiring
 from ckptstructs.adapters.keras.classes import generation_of, is_layer, is_variable
 from ckptstructs.adapters.keras.layer_nodes import CONTAINERS, LAYERS
 from ckptstructs.adapters.keras.optimizers import unwrapped
-from ckptstructs.graph.nodes import Node, StackNode
 from ckptstructs.live.walk import Walk
 
 
 def of_layers(live: Walk) -> dict[str, Any]:
     """Each layer's settings, by a path that is the same in every process."""
-    held = {*live.of(LAYERS), *live.of(CONTAINERS)}
-    paths: dict[Node | None, str] = {None: ""}
-    names: dict[Node, str] = {}
-    found = {}
-    for node in live.nodes:
-        if not node.children and node not in held:
-            continue
-        name = names.get(node, node.name)
-        paths[node] = f"{paths.get(node.parent, '')}/{name}".strip("/")
-        if isinstance(node, StackNode):
-            names |= _steady_names(node, live)
-        if node in held:
-            layer = live.objects[node]
-            found[paths[node]] = {**_of_layer(layer), "built": bool(layer.built)}
-    return found
-
-
-def _steady_names(model: StackNode, live: Walk) -> dict[Node, str]:
-    """A name for each layer that the user has not named: `Dense 2` for the second such."""
-    counts, found = Counter[str](), dict[Node, str]()
-    for node in dict.fromkeys(model.stack.values()):
-        is_attribute = node.name in model.attribute_names
-        if node.parent is model and not (node.label.chosen or is_attribute):
-            counts[kind := type(live.objects[node]).__name__] += 1
-            found[node] = f"{kind} {counts[kind]}"
-    return found
+    paths = steady_paths.of_nodes(live)
+    held = {
+        paths[node]: live.objects[node]
+        for node in live.of(LAYERS) + live.of(CONTAINERS)
+    }
+    return {path: {**_of_layer(v), "built": bool(v.built)} for path, v in held.items()}
 
 
 def _of_layer(layer: Any) -> dict[str, Any]:

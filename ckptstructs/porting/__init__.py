@@ -1,0 +1,1 @@
+"""`port_weights`: finds a layout by running both models."""
