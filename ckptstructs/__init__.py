@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     )
     from ckptstructs.audit.findings import Finding
     from ckptstructs.checkpoint.listing import named_layers, named_weights
-    from ckptstructs.checkpoint.load import load_weights, object_metadata
+    from ckptstructs.checkpoint.load import load_into_new, load_weights, object_metadata
     from ckptstructs.checkpoint.save import save_weights
     from ckptstructs.containers.list import List
     from ckptstructs.containers.mapping import Mapping
@@ -63,6 +63,7 @@ __all__ = [
     "average_weights",
     "dot_graph_from_checkpoint",
     "list_objects",
+    "load_into_new",
     "load_weights",
     "named_layers",
     "named_weights",
@@ -90,6 +91,7 @@ _MODULES = {
     "port_weights": "porting.port",
     "average_weights": "exchange.average",
     "dot_graph_from_checkpoint": "formats.dot",
+    "load_into_new": "checkpoint.load",
     "load_weights": "checkpoint.load",
     "named_layers": "checkpoint.listing",
     "named_weights": "checkpoint.listing",

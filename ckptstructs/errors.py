@@ -20,6 +20,7 @@ class LoadReport:
         ignored: Left out by `skip`, or by a rule: optimizer state when the root has
             no optimizer, for one.
         removed: Keys that went from the root's plain dicts, which take the file's whole.
+        grown: Those of the loaded weights that `grow` has given just some of their values.
     """
 
     loaded: Sequence[str] = ()
@@ -28,6 +29,7 @@ class LoadReport:
     mismatched: Sequence[str] = ()
     ignored: Sequence[str] = ()
     removed: Sequence[str] = ()
+    grown: Sequence[str] = ()
 
     def __repr__(self) -> str:
         counts = (f"{len(paths)} {name}" for name, paths in self.__dict__.items())

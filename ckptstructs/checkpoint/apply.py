@@ -39,7 +39,9 @@ class Loading:
         transfer: Transfer,
         held: Collection[Node],
         modules: Sequence[ModuleLoad],
+        blank: Collection[Node] = (),
     ) -> None:
+        """`blank` variables have no values to lose, so they need no check beforehand."""
         self._file, self._plan, self._live, self._transfer = file, plan, live, transfer
         self._held = held
         changed = {*plan.loads, *plan.states}.difference(held)
@@ -53,6 +55,7 @@ class Loading:
                 loads[ours] = Load(
                     variable, saved[0].keys[""], spec, transfer.sharded(variable)
                 )
+        self._blank = [loads.pop(ours) for ours in list(loads) if ours in blank]
         undone, streamed = list(loads.values()), list[Load]()
         later: set[Node] = set()
         if sum(load.spec.size for load in undone) > UNDONE_UP_TO_BYTES:
@@ -96,6 +99,14 @@ class Loading:
         for batch in self._streamed[:1] or self._undone:
             batch.offer_memory(by_key)
         return by_key
+
+    def fill_blanks(self) -> None:
+        """Reads each byte once, against its checksum, into the memory that keeps it."""
+        if self._blank:
+            self._file.check_sizes([load.key for load in self._blank])
+            self._file.check_whole()
+        for batch in self._in_batches(self._blank):
+            batch.assign_unchecked()
 
     def apply(
         self,

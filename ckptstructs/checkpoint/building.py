@@ -1,14 +1,14 @@
-"""Which variables a load builds an optimizer for, and how slots that it lacks start."""
+"""What a load builds: models, optimizers, and the first values of slots that it lacks."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
-from ckptstructs.adapters.keras import optimizers, variables
-from ckptstructs.adapters.keras.layer_nodes import models_in
+from ckptstructs.adapters.keras import build_configs, optimizers, variables
+from ckptstructs.adapters.keras.layer_nodes import LAYERS, models_in
 from ckptstructs.adapters.keras.optimizer_nodes import OPTIMIZERS
 from ckptstructs.graph import keras_names
 from ckptstructs.graph.nodes import Node, OptimizerNode
-from ckptstructs.graph.traversal import reach
+from ckptstructs.graph.traversal import ancestors, reach
 from ckptstructs.live.leaves import Action
 from ckptstructs.live.transfer import Transfer
 from ckptstructs.live.walk import Walk
@@ -18,6 +18,25 @@ from ckptstructs.matching.plan import Plan
 
 def _optimizers_among(nodes: list[Node]) -> list[OptimizerNode]:
     return [node for node in nodes if isinstance(node, OptimizerNode)]
+
+
+def build_model(live: Walk, match: Match, tried: dict[int, Iterator[None]]) -> bool:
+    """Makes one attempt to build what the file has weights for. False if none is left.
+
+    `tried` keeps the attempts that remain for each layer, by its id.
+    """
+    for unbuilt in Plan(match).unbuilt:
+        for node in reversed([unbuilt, *ancestors(unbuilt)]):
+            layer, partners = live.objects[node], match.partners.get(node, [Node()])
+            if (config := partners[0].facts.get("build")) and live.handler(
+                node
+            ) is LAYERS:
+                left = tried.setdefault(
+                    id(layer), build_configs.attempts(layer, config)
+                )
+                for _ in left:
+                    return True
+    return False
 
 
 def needed(
@@ -89,7 +108,11 @@ def _trained_by(
 
 
 def slot_starter(
-    optimizers_built: list[Any], live: Walk, plan: Plan, transfer: Transfer
+    optimizers_built: list[Any],
+    live: Walk,
+    plan: Plan,
+    transfer: Transfer,
+    blank: Collection[Node],
 ) -> Action:
     """Returns what starts each slot that copies its weight, if the file lacks the slot.
 
@@ -113,7 +136,9 @@ def slot_starter(
                 for variable, slot in slots
                 if slot not in plan.loads and (is_average or variable in plan.loads)
             ]
-            if stale and (is_average or _are_copies(slots, live, transfer)):
+            # To copy a weight reads it, and so one that is still blank has no copy.
+            known = [both for both in slots if not any(n in blank for n in both)]
+            if stale and (is_average or _are_copies(known, live, transfer)):
                 pairs += stale
     return lambda: [
         slot.assign(v * 1 if transfer.sharded(v) else v.numpy()) for v, slot in pairs

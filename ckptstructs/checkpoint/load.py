@@ -1,23 +1,27 @@
-"""`load_weights`: prepare, verify, apply."""
+"""`load_weights` and `load_into_new`: prepare, verify, apply."""
 
 import contextlib
 import errno
-import functools
-from collections.abc import Collection, Iterable, Mapping
+import inspect
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
 from ckptstructs import errors, interrupts
 from ckptstructs.adapters import workers
 from ckptstructs.adapters.keras.classes import is_variable
+from ckptstructs.adapters.keras.layer_nodes import LAYERS
 from ckptstructs.adapters.keras.variables import transfer_for
 from ckptstructs.adapters.torch.kinds import is_of_transformers, metadata_of
 from ckptstructs.adapters.torch.loading import module_loads
 from ckptstructs.adapters.torch.modules import MODULES
 from ckptstructs.checkpoint import building, collector, frozen_weights
 from ckptstructs.checkpoint.apply import Loading
+from ckptstructs.checkpoint.blanks import Blanks
+from ckptstructs.checkpoint.growing import Growth
+from ckptstructs.checkpoint.options import Grow, LoadOptions
 from ckptstructs.checkpoint.prepare import prepare
 from ckptstructs.checkpoint.verify import Verification
 from ckptstructs.distributed.teams import ALONE, Talk
@@ -30,13 +34,14 @@ from ckptstructs.formats.weights_file import WeightsFile
 from ckptstructs.graph import dtypes, lookup
 from ckptstructs.graph.dtypes import Array
 from ckptstructs.graph.lookup import Selector
+from ckptstructs.graph.nodes import VariableNode
 from ckptstructs.graph.schemes import Scheme
 from ckptstructs.live import descriptions
-from ckptstructs.live.handlers import DoesNotFitError
+from ckptstructs.live.handlers import DoesNotFitError, handler_for
 from ckptstructs.live.leaves import as_numpy, is_dense_array
 from ckptstructs.matching.explain import cautions, mismatch_error
 from ckptstructs.matching.match import Rename
-from ckptstructs.matching.plan import Plan
+from ckptstructs.matching.plan import Bases, Plan
 from ckptstructs.storage import places
 from ckptstructs.storage.store import retried
 
@@ -44,6 +49,7 @@ if TYPE_CHECKING:
     from ckptstructs.checkpoint.with_layout import Layout
 
 Source = places.PathLike | Mapping[str, Any]
+_Root = TypeVar("_Root")
 
 
 @collector.paused()
@@ -56,6 +62,7 @@ def load_weights(
     subtree: str | None = None,
     rename: Rename | None = None,
     skip: Selector | Iterable[Selector] = (),
+    grow: Grow = (),
     allow_missing: bool = False,
     allow_unused: bool = False,
     by_position: bool = False,
@@ -74,8 +81,8 @@ def load_weights(
     the model keeps its learning rate, and a schedule starts at its beginning.
 
     Args:
-        root: What `save_weights` takes, with its layers built. An optimizer that is
-            not built yet gets built.
+        root: What `save_weights` takes. An optimizer that is not built yet gets built. So
+            does a model, from one of our checkpoints, and it stays built after an error.
         path: A file, a checkpoint's prefix, or a folder that holds one of these. It may
             be an fsspec URL. Or a dict of arrays, by the paths that `named_weights` gives,
             or a torch `state_dict`.
@@ -89,6 +96,9 @@ def load_weights(
             a function that gives the path in the root for that of each tensor.
         skip: What to leave out on both sides: a path, a compiled pattern that matches
             whole paths, or several of those.
+        grow: What may be larger than in the file, named as for `skip`. The old values lead,
+            and new ones keep their start. Or a dict from each such part to the path of a
+            lookup layer, which keeps its vocabulary, and whose tokens the rows follow.
         allow_missing: Whether the root may have state that the file lacks.
         allow_unused: Whether the file may have weights and arrays that the root lacks.
         by_position: For Keras's own files, whether alike layers that the file does not tell
@@ -106,38 +116,78 @@ def load_weights(
         CheckpointError: The file's format is unknown, or an argument names nothing.
         FileNotFoundError: There is no checkpoint at `path`.
     """
+    options = LoadOptions.of(
+        rename,
+        skip,
+        grow,
+        subtree=subtree,
+        allow_missing=allow_missing,
+        allow_unused=allow_unused,
+        by_position=by_position,
+        session=session,
+    )
+    return _load(root, path, options, step, layout, collective=collective)
+
+
+def load_into_new(make: Callable[[], _Root], path: Source, **options: Any) -> _Root:
+    """Makes a model and loads a checkpoint into it, without initialising what the file has.
+
+    An initializer runs only for a weight that the file does not fill, or that `make` reads,
+    as a call on a real batch does. Each byte of the file is read once.
+
+    Args:
+        make: Takes no arguments, and returns a new root: a Keras model, built or not and
+            compiled or not, a torch module, or anything else that `load_weights` takes.
+        path: As for `load_weights`.
+        **options: Those of `load_weights`.
+
+    Returns:
+        What `make` has returned.
+    """
+    inspect.signature(load_weights).bind(make, path, **options)
+    if handler_for(make) in (LAYERS, MODULES) or not callable(make):
+        raise ArgumentError(
+            f"make must be a function that makes the model, not a {type(make).__name__}. "
+            "For a model that exists, call load_weights."
+        )
+    step, layout = options.pop("step", None), options.pop("layout", None)
+    collective, blanks = options.pop("collective", False), Blanks()
+    plain = LoadOptions.of(**options)
+    try:
+        with blanks.putting_off():
+            root = make()
+        with collector.paused():
+            _load(root, path, plain, step, layout, blanks, collective=collective)
+    except BaseException:
+        with contextlib.suppress(Exception):  # The first error is the one to report.
+            blanks.initialise_all()
+        raise
+    return root
+
+
+def _load(
+    root: Any,
+    path: Source,
+    options: LoadOptions,
+    step: Step,
+    layout: "Layout | None",
+    blanks: Blanks | None = None,
+    *,
+    collective: bool,
+) -> LoadReport:
+    """Finds the file, and starts again if it is replaced meanwhile."""
     team = workers.together(root, collective=collective)
     place = "" if isinstance(path, Mapping) else str(path)
-    skipped = functools.cache(partial(lookup.as_selectors, skip))
-
     reports: list[LoadReport] = []
 
     def load(file: WeightsFile, talk: Talk) -> None:
-        def load_part(
-            file: WeightsFile, skip: list[Selector], part: str | None = None
-        ) -> LoadReport:
-            return load_from(
-                file,
-                root,
-                subtree=part,
-                rename=rename,
-                skip=skip,
-                allow_missing=allow_missing,
-                allow_unused=allow_unused,
-                by_position=by_position,
-                session=session,
-                is_of_a_run=False,
-                talk=talk,
-            )
-
+        run = partial(load_from, is_of_a_run=False, blanks=blanks, talk=talk)
         if layout is None:
-            reports.append(load_part(file, skipped(), subtree))
+            reports.append(run(file, root, options))
             return
         from ckptstructs.checkpoint import with_layout  # Here, since few loads need it.
 
-        reports.append(
-            with_layout.load(file, root, layout, subtree, skipped(), load_part)
-        )
+        reports.append(with_layout.load(file, root, layout, options, run))
 
     def find_and_load() -> None:
         with workers.talk_of(team) as talk:
@@ -161,14 +211,9 @@ def load_weights(
 def load_from(
     file: WeightsFile,
     root: Any,
+    options: LoadOptions,
     *,
-    subtree: str | None = None,
-    rename: Rename | None = None,
-    skip: Selector | Iterable[Selector] = (),
-    allow_missing: bool = False,
-    allow_unused: bool = False,
-    by_position: bool = False,
-    session: Any = None,
+    blanks: Blanks | None = None,
     is_of_a_run: bool = True,
     held_back: str | None = None,
     may_separate: bool = False,
@@ -177,15 +222,12 @@ def load_from(
 ) -> LoadReport:
     """Does what `load_weights` does, from a file that is open.
 
+    `blanks` knows which variables of a new root have no values yet.
     `unavailable` are the arguments that the caller's user cannot pass, nor be told to.
     What is under the path `held_back` is checked like the rest, but keeps its values.
     With `may_separate`, the caller sees to states that are otherwise loaded only together.
     """
-    skip = lookup.as_selectors(skip)
-    if not callable(rename) or isinstance(rename, Mapping):
-        rename = dict(rename or {})
-        lookup.check_paths([*rename, *rename.values()], "rename")
-
+    allow_missing, allow_unused = options.allow_missing, options.allow_unused
     talk.meet(file.fingerprint, partial(_require_one_version, file))
     job = workers.job()
     rank, size = (job.rank, job.size) if job else (0, 1)
@@ -193,18 +235,25 @@ def load_from(
     undo = contextlib.ExitStack()
     try:
         live, saved, match, transfer, built = prepare(
-            file, root, subtree, rename, skip, session, undo, is_of_a_run, by_position
+            file, root, options, undo, blanks, is_of_a_run=is_of_a_run
         )
         if may_separate:
             live.inseparable.clear()
+        growth = Growth(options.grow, file, live, transfer)
+
+        def other_bases(bases: Bases) -> list[VariableNode]:
+            if blanks and bases:
+                blanks.initialise(live, bases)
+            return frozen_weights.differing(bases, live, transfer, talk)
+
         plan = Plan(
             match,
             is_old_file=not saved.version,
             may_start_warm=not is_of_a_run,
-            find_other_bases=lambda bases: frozen_weights.differing(
-                bases, live, transfer, talk
-            ),
+            find_other_bases=other_bases,
+            find_grown=growth.find,
         )
+        file = growth.as_grown(plan)
         live.raise_refusals(plan.active, "load")
         fits = partial(
             plan.fits, allow_missing=allow_missing, allow_unused=allow_unused
@@ -227,8 +276,10 @@ def load_from(
         held = plan.only_under(held_back) if held_back else set()
         verified = Verification(file, plan, live, transfer, held, modules)
         verified.choose_arrays_to_fill()
-        loading = Loading(file, plan, live, transfer, held, modules)
-        verified.check_bytes(loading.memory_for_first_pass())
+        whole = plan.loads.keys() - growth.placements.keys()
+        blank = blanks.initialise_all_but(live, whole) if blanks else set()
+        loading = Loading(file, plan, live, transfer, held, modules, blank)
+        verified.check_bytes(loading.memory_for_first_pass(), but=blank)
         verified.check_values()
         verified.check_other_processes(differing, savers, size)
         if (plan.mismatched or plan.missing_within) and not fits():
@@ -236,6 +287,9 @@ def load_from(
         for message in cautions(file.name, plan, unavailable, saved.has_loose_slots):
             errors.warn(message)
         verified.warn()
+        if blanks:
+            blanks.hand_over(live, blank)
+            loading.fill_blanks()
         talk.meet()
 
         def confirm() -> None:
@@ -244,7 +298,7 @@ def load_from(
             talk.meet()  # So that a failure in one process is undone in all.
 
         try:
-            finish = building.slot_starter(built, live, plan, transfer)
+            finish = building.slot_starter(built, live, plan, transfer, blank)
             loading.apply(verified, undo, confirm, finish)
         except DoesNotFitError:  # Only a layer's own code could tell.
             raise misfit() from None

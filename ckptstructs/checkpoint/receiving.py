@@ -51,6 +51,11 @@ class Batch:
 
     def assign(self) -> None:
         """After a failure, it can be called again."""
+        with as_disk_failure(self._file):
+            self.assign_unchecked()
+
+    def assign_unchecked(self) -> None:
+        """For bytes that no first pass has read. Damage leaves some variables filled."""
         self._assign_whole()
         self._assign_shares()
 
@@ -66,30 +71,28 @@ class Batch:
             incoming = self._receive()
             unfilled = list(zip(self._whole, incoming.arrays, strict=True))
         keys, arrays = [], []
-        with as_disk_failure(file):
-            for (_, key, spec, _), array in unfilled:
-                if file.tensors[key].dtype is spec.dtype:
-                    keys.append(key)
-                    arrays.append(array)
-                else:
-                    array[...] = casts.cast(file.read(key), spec.dtype.numpy)
-            file.read_into(keys, arrays)
+        for (_, key, spec, _), array in unfilled:
+            if file.tensors[key].dtype is spec.dtype:
+                keys.append(key)
+                arrays.append(array)
+            else:
+                array[...] = casts.cast(file.read(key), spec.dtype.numpy)
+        file.read_into(keys, arrays)
         incoming.assign()
 
     def _assign_shares(self) -> None:
         file, wanted, assigns = self._file, [], []
-        with as_disk_failure(file):
-            for (variable, key, spec, _), spread in self._spread:
-                held = list(spread.share(variable))
-                arrays, assign = spread.receive_share(variable)
-                assigns.append(assign)
-                if file.tensors[key].dtype is spec.dtype:
-                    wanted += [(key, *both) for both in zip(held, arrays, strict=True)]
-                    continue
-                stored = read_regions(file, key, held)
-                for array, values in zip(arrays, stored, strict=True):
-                    array[...] = casts.cast(values, spec.dtype.numpy)
-            file.read_regions(wanted)
+        for (variable, key, spec, _), spread in self._spread:
+            held = list(spread.share(variable))
+            arrays, assign = spread.receive_share(variable)
+            assigns.append(assign)
+            if file.tensors[key].dtype is spec.dtype:
+                wanted += [(key, *both) for both in zip(held, arrays, strict=True)]
+                continue
+            stored = read_regions(file, key, held)
+            for array, values in zip(arrays, stored, strict=True):
+                array[...] = casts.cast(values, spec.dtype.numpy)
+        file.read_regions(wanted)
         for assign in assigns:
             assign()
 

@@ -109,14 +109,14 @@ class Verification:
             if not (leaf.is_filled or (leaf.slot and leaf.slot.can_change)):
                 self._plan.mismatched[node] = CANNOT_CHANGE
 
-    def check_bytes(self, into: Mapping[str, Array]) -> None:
-        """Checks all that will be loaded, and keeps the tensors that `into` has arrays for.
+    def check_bytes(self, into: Mapping[str, Array], but: Collection[Node]) -> None:
+        """Checks all that will be loaded `but` these, and keeps what `into` has arrays for.
 
         Of a sharded variable, it checks only what this process holds.
         """
         plan, wanted = self._plan, dict[str, list[Region] | None]()
         for ours, saved in plan.loads.items():
-            for node in saved:
+            for node in () if ours in but else saved:
                 if (key := node.keys[""]) in wanted or len(saved) > 1:
                     wanted[key] = None
                 elif key not in into:

@@ -8,6 +8,7 @@ from ckptstructs.adapters.keras import steady_paths, torch_rules
 from ckptstructs.adapters.keras.layer_nodes import LAYERS
 from ckptstructs.adapters.keras.variables import transfer_for
 from ckptstructs.checkpoint import watching
+from ckptstructs.checkpoint.options import LoadOptions
 from ckptstructs.errors import (
     ArgumentError,
     CheckpointError,
@@ -53,12 +54,11 @@ def load(
     file: WeightsFile,
     root: Any,
     layout: Layout,
-    subtree: str | None,
-    skip: Sequence[Selector],
-    load_from: Callable[[WeightsFile, list[Selector]], LoadReport],
+    options: LoadOptions,
+    load_from: Callable[[WeightsFile, Any, LoadOptions], LoadReport],
 ) -> LoadReport:
     """`skip` names parts of the model, or torch's keys that the layout does not know."""
-    live = Walk(root).finish()
+    live, skip = Walk(root).finish(), options.skip
     known = [
         path
         for path in lookup.expand(skip, live.root, must_match=False)
@@ -69,16 +69,15 @@ def load(
     weights = steady_paths.of_weights(live)
     paths = {path: node.path for path, node in weights.items()}
     left_out = {node.path for node in weights.values() if node not in active}
-    view = FromTorch(file, subtree, found, paths, left_out, skip)
+    view = FromTorch(file, options.subtree, found, paths, left_out, skip)
     unknown = [
         s
         for s in skip
         if isinstance(s, str) and s not in known and s not in view.skipped
     ]
+    skip = [*known, *unknown, *filter(None, map(paths.get, found.keras_only))]
     try:
-        return load_from(
-            view, [*known, *unknown, *filter(None, map(paths.get, found.keras_only))]
-        )
+        return load_from(view, root, options._replace(subtree=None, skip=skip))
     except MismatchError as error:
         if not (
             absent := [view.absent[p] for p in error.report.missing if p in view.absent]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterator
 
 from ckptstructs.formats.weights_file import FileGraph
-from ckptstructs.graph import torch_names
+from ckptstructs.graph import paths, torch_names
 from ckptstructs.graph.nodes import MAX_DEPTH, Node, StoredNode
 from ckptstructs.graph.schemes import Scheme
 
@@ -17,7 +17,8 @@ def foreign_names(graph: FileGraph, nodes: Collection[Node]) -> dict[str, list[s
             if isinstance(node, StoredNode) and "" in node.keys and node.full_name:
                 # Under `subtree`, just its last few parts count.
                 parts = re.split(r"([/.])", node.full_name)
-                found[node.keys[""]] = ["".join(parts[1 - 2 * max(node.depth, 1) :])]
+                count = len(re.split(r"[/.]", "/".join(paths.split(node.path))))
+                found[node.keys[""]] = ["".join(parts[1 - 2 * count :])]
     elif any(map(_is_a_module, nodes)):
         for name, key in _in_modules(graph.root, set(nodes), (), ()):
             found.setdefault(key, []).append(name)

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 _NUMBERED = re.compile(r"(.*?)(?:_(\d+))?", re.DOTALL)
+_OF_KERAS_1 = re.compile(r"^convolution(?=\dd)")
 
 
 class Label(NamedTuple):
@@ -30,7 +31,7 @@ class GraphPosition(NamedTuple):
 
 def family_of(name: str) -> str:
     """What a class name and its snake_case form have in common."""
-    family = name.replace("_", "").lower()
+    family = _OF_KERAS_1.sub("conv", name.replace("_", "").lower())
     return "model" if family == "functional" else family
 
 

@@ -42,9 +42,13 @@ def find_dotted(root: Node, key: str) -> Node | None:
     return node if isinstance(node, LeafNode) else None
 
 
-def as_selectors(skip: Selector | Iterable[Selector] | None) -> list[Selector]:
+def as_selectors(
+    skip: Selector | Iterable[Selector] | None, argument: str = "skip"
+) -> list[Selector]:
     listed = [skip] if isinstance(skip, str | re.Pattern) else list(skip or ())
-    check_paths([s.pattern if isinstance(s, re.Pattern) else s for s in listed], "skip")
+    check_paths(
+        [s.pattern if isinstance(s, re.Pattern) else s for s in listed], argument
+    )
     return listed
 
 
@@ -55,7 +59,10 @@ def check_paths(given: Iterable[object], argument: str) -> None:
 
 
 def expand(
-    skip: Sequence[Selector], *roots: Node, must_match: bool = True
+    skip: Sequence[Selector],
+    *roots: Node,
+    must_match: bool = True,
+    argument: str = "skip",
 ) -> list[str]:
     """Puts the paths that a pattern matches under any of `roots` in its place."""
     found = [selector for selector in skip if isinstance(selector, str)]
@@ -66,19 +73,21 @@ def expand(
             if must_match and not matching:
                 example = paths.quoted(max(known, key=len, default=""))
                 raise ArgumentError(
-                    f"skip has {pattern!r}, which matches no path. It must match the "
+                    f"{argument} has {pattern!r}, which matches no path. It must match the "
                     f"whole of one, such as {example}."
                 )
             found += matching
     return found
 
 
-def skipped(root: Node, skip: Sequence[Selector], where: str) -> set[Node]:
+def skipped(
+    root: Node, skip: Sequence[Selector], where: str, argument: str = "skip"
+) -> set[Node]:
     """The nodes that `skip` names. `where` is what to call the root in an error."""
     found = set()
-    for path in expand(skip, root):
+    for path in expand(skip, root, argument=argument):
         if (node := find(root, path)) is None:
-            raise no_such_path("skip", path, where, root)
+            raise no_such_path(argument, path, where, root)
         found.add(node)
     return found
 

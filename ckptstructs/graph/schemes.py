@@ -16,3 +16,7 @@ class Scheme(enum.Enum):
     SCOPES = "scopes"  # TensorFlow 1's variable names.
     PATHS = "paths"  # Paths, from another model.
     OWN_PATHS = "own_paths"  # The root's very own paths.
+
+
+# The asset in which Keras keeps a lookup layer's tokens, one to a line.
+VOCABULARY_FILE = "vocabulary.txt"

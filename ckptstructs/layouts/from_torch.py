@@ -121,6 +121,11 @@ class FromTorch(WeightsFile):
 
     def _shape_of(self, source: Source, keys: list[str]) -> tuple[int, ...]:
         expected = self._layout.shapes_of(source)
+        stored = self._file.tensors[keys[0]].shape
+        # These steps suit any sizes, so the load can judge those, or have them grow.
+        is_plain = all(step[0] == "transpose" for step in source.steps)
+        if is_plain and len(stored) == len(expected[0]):
+            return source.shapes([stored])[-1]
         for name, key, shape in zip(source.keys, keys, expected, strict=True):
             if (found := self._file.tensors[key].shape) != shape:
                 raise self._misfit(
@@ -164,6 +169,13 @@ class FromTorch(WeightsFile):
 
     def check(self, keys: Sequence[str]) -> None:
         self._file.check(self._inner(keys))
+        self._check_ties(keys)
+
+    def check_whole(self) -> None:
+        self._file.check_whole()
+        self._check_ties(list(self._sources))
+
+    def _check_ties(self, keys: Sequence[str]) -> None:
         for name in {name for key in keys for name in self._sources[key][0].keys}:
             first, *others = self._keys_for(name)
             if not all(

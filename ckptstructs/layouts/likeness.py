@@ -1,9 +1,5 @@
 """Whether two tensors hold the same values, in whatever order."""
 
-import dataclasses
-from collections.abc import Mapping
-from typing import Any
-
 import numpy as np
 
 from ckptstructs.graph.dtypes import Array
@@ -43,18 +39,3 @@ def difference(ours: Array, theirs: Array) -> float:
     largest = np.abs(one.reshape(-1, repeats) - other[:, None]).max()
     # All zeros would be equal whatever the weights.
     return float(largest / scale) if scale and np.isfinite(largest) else np.inf
-
-
-def leaves(nested: Any, is_leaf: Any, key: str = "") -> list[tuple[str, Any]]:
-    """The tensors in tuples, lists and dicts, each with the keys and positions that lead to it."""
-    if is_leaf(nested):
-        return [(key, nested)]
-    if dataclasses.is_dataclass(nested) and not isinstance(nested, Mapping | type):
-        nested = vars(nested)
-    members: Any = nested.items() if isinstance(nested, Mapping) else ()
-    members = enumerate(nested) if isinstance(nested, list | tuple) else members
-    return [
-        found
-        for name, inner in members
-        for found in leaves(inner, is_leaf, f"{key}/{name}")
-    ]

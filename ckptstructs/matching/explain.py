@@ -3,14 +3,17 @@
 import itertools
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import cast
 
 from ckptstructs.errors import MismatchError, shortened
 from ckptstructs.graph import keras_names
+from ckptstructs.graph.dtypes import Shape
 from ckptstructs.graph.nodes import LayerNode, LeafNode, Node, OptimizerNode
 from ckptstructs.graph.paths import quoted
 from ckptstructs.graph.roles import Role
-from ckptstructs.graph.schemes import Scheme
+from ckptstructs.graph.schemes import HOOKS, Scheme
 from ckptstructs.graph.traversal import leaves_among, reach
+from ckptstructs.matching import growth
 from ckptstructs.matching.match import Match
 from ckptstructs.matching.pairing import (
     shapes_in,
@@ -179,6 +182,7 @@ def _advice(
     if not plan.loads_something and not plan.mismatched:
         yield "No weight in the file has a place in the root."
         return
+    yield from _of_growth(plan)
     leaves = {
         node
         for node in plan.active
@@ -202,6 +206,34 @@ def _advice(
             "Made-up names do not tell which of several like layers was added or removed, "
             "so this takes it for the last. If it was another, skip that one instead."
         )
+
+
+def _of_growth(plan: Plan) -> Iterator[str]:
+    larger = [
+        node
+        for node, saved in plan.loads.items()
+        if node in plan.mismatched
+        and not _variable_served_by(node)
+        and plan.mismatched[node].endswith(f"{node.shape} here")
+        and node.size
+        and growth.leading(saved[0].shape or (), cast(Shape, node.shape))
+    ]
+    # A layer, or a structure's own member.
+    parts = [n.parent if isinstance(n.parent, LayerNode) else n for n in larger]
+    listed = [quoted(path) for path in dict.fromkeys(n.path for n in parts)]
+    more = ", ..." if listed[_MOST_SUGGESTED:] else ""
+    if listed:
+        yield (
+            f"If that has grown, pass grow=[{', '.join(listed[:_MOST_SUGGESTED])}{more}], "
+            "and the old values lead."
+        )
+    vocabularies = [n for n in plan.states if n.role in (Role.GIVEN, Role.LEARNED)]
+    vocabularies += [n for n in plan.mismatched if "tokens in" in plan.mismatched[n]]
+    for node in vocabularies[-1:] if plan.mismatched else ():
+        if (layer := node.parent) and node.name in ("vocabulary", HOOKS):
+            ids = quoted(layer.path.removesuffix("/_lookup_layer"))
+            table = listed[0] if listed else "its table"
+            yield f"To have rows follow a new vocabulary, pass grow={{{table}: {ids}}}."
 
 
 def _rename(

@@ -46,6 +46,7 @@ class Plan:
         mismatched: What is wrong with each node that cannot be loaded.
         unbuilt: The layers that must be built before their weights can be loaded.
         expected: Saved tensors that are ignored, and the number that each should equal.
+        grown: The weights that take just some of their values from the file.
         bases: Live variables that the file left out as frozen, and what they should be.
         other_bases: Those among them that are something else.
         beyond_format: Live leaves that keep their values, as the format cannot hold them.
@@ -59,6 +60,7 @@ class Plan:
         is_old_file: bool = False,
         may_start_warm: bool = False,
         find_other_bases: Callable[[Bases], Sequence[VariableNode]] = lambda _: (),
+        find_grown: Callable[["Plan"], Sequence[VariableNode]] = lambda _: (),
     ) -> None:
         """An old file is one that ckptstructs did not write."""
         self.match = match
@@ -80,10 +82,11 @@ class Plan:
             )
         self._in_play = {*self.active, *saved}
         self._sort_pairs(is_old_file)
+        self.grown = find_grown(self)
         self.other_bases = find_other_bases(self.bases)
         self._by_hooks = [node for node in match.by_hooks if node in self._in_play]
         is_at_its_start = self._is_at_its_start() if may_start_warm else None
-        self._leave_out(optimizers.not_loaded(self.active, match, is_at_its_start))
+        self.leave_out(optimizers.not_loaded(self.active, match, is_at_its_start))
         self._used = self._all_used()
         self.beyond_format: list[Node] = []
         self.missing = [*self._unmatched(self.active, is_live=True), *self.other_bases]
@@ -166,7 +169,7 @@ class Plan:
             self._idle.update((ours, theirs))
         else:
             self.loads.setdefault(ours, []).append(theirs)
-            return _variable_problem(ours, theirs)
+            return variable_problem(ours, theirs)
         return None
 
     def _resize(self, ours: DataNode, theirs: Node) -> Resize:
@@ -206,11 +209,13 @@ class Plan:
         return Resize(theirs, added, removed)
 
     def _is_at_its_start(self) -> Callable[[Node], bool]:
-        """Makes a test of whether a weight gets nothing from the file, or from its base."""
+        """Makes a test of whether a weight keeps any of its first values."""
         others = {*self.bases, *self._by_hooks}.difference(self.other_bases)
-        return lambda weight: weight not in self.loads and weight not in others
+        whole = self.loads.keys() - set(self.grown)
+        return lambda weight: weight not in whole and weight not in others
 
-    def _leave_out(self, nodes: Iterable[Node]) -> None:
+    def leave_out(self, nodes: Iterable[Node]) -> None:
+        """Has a rule keep these nodes, of either side, out of the load."""
         for node in nodes:
             self._idle.add(node)
             for found in (self.loads, self.states, self.mismatched, self.expected):
@@ -380,6 +385,7 @@ class Plan:
             mismatched=[node.path for node in (*self.mismatched, *undecided)],
             ignored=list(dict.fromkeys(ignored)),
             removed=[] if failed else [*gone, *removed],
+            grown=[] if failed else [node.path for node in self.grown],
         )
 
 
@@ -399,7 +405,8 @@ def _are_codes(node: Node, dtype: DType) -> bool:
     return is_narrow and any("scale" in name for name in beside)
 
 
-def _variable_problem(ours: VariableNode, theirs: StoredNode) -> str | None:
+def variable_problem(ours: VariableNode, theirs: StoredNode) -> str | None:
+    """Why a variable cannot take a saved tensor, if it cannot."""
     if theirs.spec is None or len(theirs.keys) != 1:
         return "is a variable here, and other state in the file"
     there, shape = theirs.spec.dtype, theirs.spec.shape

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 from ckptstructs.checkpoint.load import load_from
+from ckptstructs.checkpoint.options import LoadOptions
 from ckptstructs.distributed.teams import Talk
 from ckptstructs.formats.opening import as_step
 from ckptstructs.formats.run_choice import Step
@@ -188,11 +189,10 @@ class CheckpointManager:
             load_from(
                 file,
                 run.root,
-                skip=skip,
+                LoadOptions.of(skip=skip, **options),
                 may_separate=may_separate,
-                unavailable=["subtree"],
+                unavailable=["subtree", "grow"],
                 talk=talk,
-                **options,
             )
 
         with (

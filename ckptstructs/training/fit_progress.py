@@ -7,6 +7,7 @@ from typing import Any
 from ckptstructs import errors
 from ckptstructs.adapters import data_digests, generators, settings, workers
 from ckptstructs.adapters.keras import (
+    build_configs,
     callback_lists,
     callback_states,
     csv_logs,
@@ -378,7 +379,7 @@ class FitProgress:
 
     def _save(self, moment: Moment, metrics: dict[str, float]) -> None:
         resumption = self._resumption
-        resumption.build_config = resumption.build_config or fitting.build_config(
+        resumption.build_config = resumption.build_config or build_configs.of(
             self._model
         )
         progress = {

@@ -10,6 +10,7 @@ from ckptstructs.adapters import generators, workers
 from ckptstructs.adapters.keras import callback_states, fitting, running_values
 from ckptstructs.adapters.keras.fit_loop import Loop
 from ckptstructs.checkpoint.load import load_from
+from ckptstructs.checkpoint.options import LoadOptions
 from ckptstructs.distributed.teams import Talk
 from ckptstructs.errors import CheckpointError, MismatchError
 from ckptstructs.formats.run_folder import settings_in
@@ -33,7 +34,7 @@ _PARTS = (
     "logs",
     "validating",
 )
-_NOT_OF_THE_CALLBACK = ("subtree", "rename", "allow_unused")
+_NOT_OF_THE_CALLBACK = ("grow", "subtree", "rename", "allow_unused")
 
 
 def with_moment(model: Any, moment: Moment, state: Any) -> FitRoot:
@@ -113,10 +114,9 @@ class Resumption:
             load_from(
                 file,
                 with_moment(self.run.root, self.moment, self.state),
-                skip=skip,
+                LoadOptions.of(skip=skip, allow_missing=self.allow_missing),
                 may_separate=may_separate,
                 held_back=held_back,
-                allow_missing=self.allow_missing,
                 unavailable=_NOT_OF_THE_CALLBACK,
                 talk=talk,
             )

@@ -407,3 +407,19 @@ def test_a_keras_file_that_was_saved_as_a_folder(tmp_path):
     load_weights(target := net([7, 8, 9]), tmp_path / "m")
 
     assert target.layers[0].get_vocabulary() == source.layers[0].get_vocabulary()
+
+
+@needs_keras_3
+def test_loss_scaling_comes_from_a_keras_file(tmp_path):
+    source, target = (
+        compiled(keras, lambda o: o.LossScaleOptimizer(o.Adam(0.1), 4.0, 2))
+        for _ in "ab"
+    )
+    for _ in range(3):
+        source.train_on_batch(X, Y)
+    source.save(file := str(tmp_path / "m.keras"))
+    load_weights(target, file)
+
+    found = [[v.numpy() for v in m.optimizer.variables[2:]] for m in (source, target)]
+    np.testing.assert_equal(*found)
+    assert target.optimizer.dynamic_scale.numpy() == 8

@@ -14,6 +14,7 @@ from ckptstructs import (
     load_weights,
     named_weights,
 )
+from ckptstructs.cli.main import main
 from ckptstructs.exchange.convert import convert
 from tests.checkpoint import branches, built_ins
 from tests.checkpoint.hooked import Counting, Glossary, Table
@@ -380,3 +381,26 @@ def test_a_folder_with_one_file_loads_as_that_file(write, tmp_path):
     load_weights(target, tmp_path)
 
     assert numbers(target.weights) == numbers(source.weights)
+
+
+@needs_keras_3
+@needs_tensorflow
+@pytest.mark.parametrize("is_converted", [False, True])
+def test_a_vocabulary_in_the_config_is_loaded_or_compared(is_converted, tmp_path):
+    def make(tokens):
+        layers = [
+            keras.layers.IntegerLookup(vocabulary=tokens),
+            keras.layers.Embedding(4, 2),
+        ]
+        return scrambled(keras.Sequential([keras.Input((3,), dtype="int64"), *layers]))
+
+    source, x = make([5, 6, 7]), np.array([[5, 6, 7]])
+    file = WRITERS["keras"](source, tmp_path)
+    if is_converted:
+        archive, file = file, tmp_path / "m.safetensors"
+        assert main(["convert", str(archive), str(file)]) == 0
+    for tokens in (None, [5, 6, 7]):
+        load_weights(target := make(tokens), file)
+        np.testing.assert_array_equal(target(x), source(x))
+    with pytest.raises(MismatchError, match="other tokens"):
+        load_weights(make([7, 6, 5]), file)

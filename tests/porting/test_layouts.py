@@ -186,7 +186,7 @@ def test_any_format_loads_by_the_paths_of_containers(kind, found, tmp_path):
         (lambda state: state.update({"more.weight": torch.ones(1)}), "more.weight"),
         (
             lambda state: state.update({"heads.b.bias": torch.ones(9)}),
-            r"heads.b.bias is \(9,\)",
+            r"heads/b/bias is \(9,\)",
         ),
     ],
 )

@@ -1,9 +1,10 @@
 """The hooks into `fit` that resuming needs, on either Keras."""
 
-import json
+import contextlib
+from functools import partial
 from typing import Any
 
-from ckptstructs.adapters.keras import active
+from ckptstructs.adapters.keras import active, build_configs
 from ckptstructs.adapters.keras.layer_nodes import LAYERS
 from ckptstructs.graph.traversal import leaves_among
 from ckptstructs.live.walk import Walk
@@ -40,14 +41,6 @@ def start_at_epoch(model: Any, epoch: int | None) -> None:
         model._training_state = None if epoch is None else _Keras2State(epoch)
 
 
-def build_config(model: Any) -> Any:
-    """The model's build config as JSON holds it, or None if it has no such config."""
-    try:
-        return json.loads(json.dumps(model.get_build_config(), default=list))
-    except (TypeError, ValueError):
-        return None
-
-
 def is_built(model: Any) -> bool:
     return all(layer.built for layer in Walk(model).objects_of(LAYERS))
 
@@ -61,19 +54,17 @@ def count_weights(model: Any) -> int:
 
 
 def rebuild(model: Any, config: Any) -> None:
-    if _has_own_rebuild(model):
+    if build_configs.has_own_build(model):
         model.build_from_config(config)
     else:
         _trace(model, config)
 
 
 def can_rebuild(model: Any) -> bool:
-    config = build_config(model)
-    return config is not None and (_has_own_rebuild(model) or _trace(model, config))
-
-
-def _has_own_rebuild(model: Any) -> bool:
-    return type(model).build_from_config is not keras.Model.build_from_config
+    config = build_configs.of(model)
+    return config is not None and (
+        build_configs.has_own_build(model) or _trace(model, config)
+    )
 
 
 def _trace(model: Any, config: Any) -> bool:
@@ -86,8 +77,13 @@ def _trace(model: Any, config: Any) -> bool:
     # On the other backends, `fit` has built the model before any callback runs.
     if shapes is None or active.backend() != "tensorflow":
         return False
-    from ckptstructs.adapters.tensorflow.tracing import can_trace
+    from ckptstructs.adapters.tensorflow import tracing
 
-    # The config has the inputs' shapes, but not their type.
-    dtypes = (keras.backend.floatx(), "int32", "string")
-    return any(can_trace(model, shapes, dtype) for dtype in dtypes)
+    for dtype in build_configs.input_dtypes():
+        spec = partial(tracing.TensorSpec, dtype=dtype)
+        with contextlib.suppress(Exception):  # The user's `call` can raise anything.
+            tracing.trace(
+                partial(model, training=True), build_configs.inputs(shapes, spec)
+            )
+            return True
+    return False

@@ -8,11 +8,13 @@ from typing import Any
 from ckptstructs.adapters.imported import FRAMEWORKS
 from ckptstructs.adapters.keras import (
     attributes,
+    build_configs,
     calls,
     classes,
     hooks,
     labelling,
     layers,
+    vocabularies,
 )
 from ckptstructs.adapters.keras.variables import short_name
 from ckptstructs.adapters.python.objects import SETTINGS
@@ -21,7 +23,7 @@ from ckptstructs.adapters.python.structures import Records
 from ckptstructs.adapters.torch.modules import forest_of
 from ckptstructs.graph.nodes import LayerNode, Node, StackNode, VariableNode, free_name
 from ckptstructs.graph.roles import Role
-from ckptstructs.graph.traversal import reach
+from ckptstructs.graph.traversal import ancestors, reach
 from ckptstructs.live.handlers import (
     WEIGHTS,
     At,
@@ -100,6 +102,8 @@ class _Layers(KerasHandler):
         for node in walk.of(self):
             assert isinstance(node, LayerNode)
             _give_roles(walk, node)
+            if not walk.is_loading:
+                _note_facts(walk, node)
             if layers.traits(type(walk.objects[node])).wraps_torch:
                 own = layers.own_variables(walk.objects[node])
                 node.stored_as = _standing_for_parameters(walk, own)
@@ -161,6 +165,17 @@ def add_hooks(walk: Walk, node: Node, owner: Any) -> None:
     for name, state in hooks.states_of(owner).items():
         state.role = Role.OBJECT if state.adds_something() else Role.BOOKKEEPING
         walk.attach(node, free_name(node.children, name), state)
+
+
+def _note_facts(walk: Walk, node: LayerNode) -> None:
+    """How to build each model and each outermost layer, and a lookup's reserved rows."""
+    layer = walk.objects[node]
+    is_inside = any("build" in above.facts for above in ancestors(node))
+    is_wanted = node.is_built and (node.is_model or not is_inside)
+    if is_wanted and (config := build_configs.of(layer)):
+        node.facts = {**node.facts, "build": config}
+    if "vocabulary" in node.children and vocabularies.lookup_in(layer) is layer:
+        node.children["vocabulary"].facts = {"reserved": layer._token_start_index()}
 
 
 def _give_roles(walk: Walk, node: LayerNode) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ckptstructs.adapters.keras import hooks
+from ckptstructs.adapters.keras import hooks, vocabularies
 from ckptstructs.adapters.keras.variables import transfer_for
 from ckptstructs.live.handlers import (
     DoesNotFitError,
@@ -32,6 +32,12 @@ class StoredByHooks(State):
         names = _under(_ASSETS, arrays)
         if names and session is not None:
             return "has assets in the file, which cannot be loaded in graph mode"
+        lookup = vocabularies.lookup_in(self.owner)
+        # Keras passes over the file's if the constructor was given one.
+        if names and lookup is not None and lookup.input_vocabulary is not None:
+            there = vocabularies.in_file(arrays, lookup)
+            if there and there.listed != vocabularies.of_lookup(lookup).listed:
+                return "has other tokens in the file than its constructor was given"
         return hooks.objection_to_assets(self.owner, names) if names else None
 
     def caution(self, arrays: Stored, session: Any) -> str | None:

@@ -10,13 +10,13 @@ from typing import Any, cast
 
 import numpy as np
 
+from ckptstructs.adapters import nests
 from ckptstructs.adapters.keras import active, layers, steady_paths
 from ckptstructs.adapters.keras.layer_nodes import LAYERS
 from ckptstructs.adapters.keras.variables import transfer_for
 from ckptstructs.graph.dtypes import Array, Shape
 from ckptstructs.graph.nodes import Node
 from ckptstructs.graph.traversal import ancestors, reach
-from ckptstructs.layouts import likeness
 from ckptstructs.live.walk import Walk
 
 # These call the layers inside them in a traced loop, or change their weights first.
@@ -68,7 +68,7 @@ def on_host(nested: Any) -> list[tuple[str, Array]]:
         active.module().ops.convert_to_numpy if active.generation() == 3 else np.asarray
     )
     found = [
-        (key, np.asarray(convert(t))) for key, t in likeness.leaves(nested, _is_tensor)
+        (key, np.asarray(convert(t))) for key, t in nests.leaves(nested, _is_tensor)
     ]
     return [
         (k, a if a.dtype.kind in "biuOSU" or a.itemsize > 2 else a.astype("f4"))
@@ -85,7 +85,7 @@ class Call:
     arguments: Any
 
     def first_input(self) -> Array:
-        found = on_host(likeness.leaves(self.arguments, _is_tensor)[:1])
+        found = on_host(nests.leaves(self.arguments, _is_tensor)[:1])
         return (
             found[0][1] if found and found[0][1].dtype.kind in "biuf" else np.zeros(0)
         )
@@ -100,7 +100,7 @@ class Call:
             ):
                 undo.callback(vars(layer).__setitem__, "activation", layer.activation)
                 vars(layer)["activation"] = None
-            return on_host(likeness.leaves(self.run(), _is_tensor)[:1])[0][1]
+            return on_host(nests.leaves(self.run(), _is_tensor)[:1])[0][1]
 
 
 class KerasTwin:

@@ -106,6 +106,8 @@ def has_own_assign(variable: Any) -> bool:
 
 
 def _class_overrides_assign(cls: type) -> bool:
+    if getattr(cls, "is_assigned_as_usual", False):
+        return False
     methods = (getattr(cls, name, None) for name in ("assign", "_direct_assign"))
     # With Flax NNX, `_value` is a property that keeps a second copy in step.
     return (hasattr(cls, "_value") and cls is not ArrayLeaf) or any(

@@ -98,6 +98,11 @@ class Blanks:
         ]
 
 
+def blank(dtype: str, shape: tuple[int, ...]) -> Any:
+    """A tensor whose memory is not touched, or None if that type has no such."""
+    return _allocate(dtypes.named(dtype), shape) if dtype in _ALLOCATED_AS else None
+
+
 def _allocate(dtype: DType, shape: tuple[int, ...]) -> Any:
     like = _ALLOCATED_AS[dtype.name]
     try:

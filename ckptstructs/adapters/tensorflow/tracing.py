@@ -4,19 +4,9 @@ from typing import Any
 
 import tensorflow as tf
 
-
-def can_trace(model: Any, shapes: Any, dtype: str) -> bool:
-    try:
-        step = tf.function(lambda inputs: model(inputs, training=True))
-        step.get_concrete_function(_specs(shapes, dtype))
-    except Exception:  # The user's `call` can raise anything.
-        return False
-    return True
+TensorSpec = tf.TensorSpec
 
 
-def _specs(shapes: Any, dtype: str) -> Any:
-    if isinstance(shapes, dict):
-        return {key: _specs(inner, dtype) for key, inner in shapes.items()}
-    if any(isinstance(inner, list | dict) for inner in shapes):
-        return tuple(_specs(inner, dtype) for inner in shapes)
-    return tf.TensorSpec(shapes, dtype)
+def trace(call: Any, *specs: Any, **named: Any) -> None:
+    # Through a lambda, since `tf.function` would read the signature of a partial.
+    tf.function(lambda *a, **k: call(*a, **k)).get_concrete_function(*specs, **named)

@@ -7,7 +7,7 @@ state of another class. So the file also has the class, and each parameter's pat
 import json
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,10 +15,13 @@ import numpy as np
 
 from ckptstructs.adapters.torch import kinds
 from ckptstructs.adapters.torch.gradients import Steps
+from ckptstructs.adapters.torch.handlers import TENSORS
+from ckptstructs.graph import regions
 from ckptstructs.live.descriptions import NOTHING
 from ckptstructs.live.handlers import DoesNotFitError
 from ckptstructs.live.leaves import Action, Arrays
 from ckptstructs.live.states import ObjectState, Stored
+from ckptstructs.matching.growth import Placement
 
 _CLASS, _PATHS = "-class", "-parameters"
 _GRADIENTS = "gradients"
@@ -56,12 +59,14 @@ class OptimizerState(ClassedState):
     Attributes:
         steps: Set in a run. Its gradients are then state too, and its groups may change.
         could_train: In a run, the tensors in the root that no optimizer has.
+        grown: Where the old values of each tensor that has grown go, by its id.
         orphans: Those of them whose gradients are saved with this one.
     """
 
     steps: Steps | None = None
     could_train: Sequence[Any] = ()
     orphans: Sequence[Any] = ()
+    grown: Mapping[int, Placement] = {}
 
     def __init__(self, optimizer: Any) -> None:
         super().__init__(optimizer)
@@ -135,10 +140,34 @@ class OptimizerState(ClassedState):
         state = arrays.decoder.of_node(arrays.node, like | {_GRADIENTS: tensors})
         state["param_groups"], pending = theirs, state.pop(_GRADIENTS, None)
         for number, tensor in by_number.items():
-            _check_slots(state["state"].get(number, {}), tensor)
+            slots = state["state"].get(number, {})
+            if id(tensor) in self.grown and not kinds.is_distributed(tensor):
+                slots.update(self._grown_slots(slots, tensor))
+            _check_slots(slots, tensor)
         if self.steps and pending is not None:
             self._gradients = {t: pending.get(key, False) for key, t in tensors.items()}
         return state
+
+    def _grown_slots(self, slots: dict[str, Any], tensor: Any) -> dict[str, Any]:
+        """Their new rows start as torch's optimizers start them."""
+        group = next(
+            g for g in self.owner.param_groups if id(tensor) in map(id, g["params"])
+        )
+        starts = {
+            "sum": group.get("initial_accumulator_value"),
+            "step_size": group.get("lr"),
+        }
+        found = {}
+        for name, slot in slots.items():
+            has_rows = TENSORS.claims(slot) and slot.ndim
+            if has_rows and (
+                placement := self.grown[id(tensor)].of_slot(tuple(slot.shape))
+            ):
+                old = TENSORS.to_numpy(slot)[1]
+                new = np.full(placement.shape, starts.get(name) or 0, old.dtype)
+                placement.put(old, new, regions.whole(new.shape))
+                found[name] = TENSORS.from_numpy("torch", new, slot)
+        return found
 
     def _groups_as_in(self, saved: list[list[str | None]]) -> _Groups:
         """In a run, with the groups that the loop had added by that step, and no later ones."""

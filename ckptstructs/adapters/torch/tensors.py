@@ -64,6 +64,7 @@ class _Torch(Backend):
             if not (
                 own.is_cpu
                 and own.is_contiguous()
+                and not (own.is_conj() or own.is_neg())
                 and not has_own_assign(variable)
                 and in_place.setdefault(own.data_ptr(), own) is own
             ):

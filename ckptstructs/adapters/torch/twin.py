@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from ckptstructs.adapters import nests
 from ckptstructs.adapters.torch import kinds
 from ckptstructs.adapters.torch.handlers import TENSORS
 from ckptstructs.errors import ArgumentError
 from ckptstructs.graph.dtypes import Array
-from ckptstructs.layouts import likeness
 from ckptstructs.live.leaves import dtype_name
 
 _STATISTICS = ("running_mean", "running_var")
@@ -29,7 +29,7 @@ def on_host(tensor: Any) -> Array:
 
 
 def tensors_in(nested: Any) -> list[tuple[str, Any]]:
-    return likeness.leaves(nested, lambda value: isinstance(value, torch.Tensor))
+    return nests.leaves(nested, lambda value: isinstance(value, torch.Tensor))
 
 
 class TorchTwin:

@@ -33,6 +33,7 @@ _NOT_WRITTEN = {
             ".pb",
             ".json",
             ".zip",
+            ".tar",
         ),
         "a file of another format",
     ),

@@ -16,11 +16,12 @@ from ckptstructs.graph import dtypes, keras_names, labels
 from ckptstructs.graph.dtypes import Sort, Spec
 from ckptstructs.graph.nodes import LayerNode, Node, StackNode, StoredNode, check_depth
 from ckptstructs.graph.roles import Role
-from ckptstructs.graph.schemes import ASSETS, Scheme
+from ckptstructs.graph.schemes import ASSETS, VOCABULARY_FILE, Scheme
 
 _VARS, _CONTENTS = "vars", "contents"
 _RATE = "compile_config/learning_rate"
 _LAYERS = ("layers", "_layer_checkpoint_dependencies")
+_LOOKUPS = ("StringLookup", "IntegerLookup", "TextVectorization")
 # What `compile` adds to a model.
 _COMPILED = {"optimizer", "metrics", "_metrics", "compiled_metrics", "compiled_loss"}
 
@@ -85,7 +86,11 @@ class Keras3Layout:
         counts = Counter(name for name, _ in found)
         self._configs = {name: inner for name, inner in found if counts[name] == 1}
         self._settings: dict[str, Mapping[str, Any]] = {}
-        for name, _, own in keras_config.layers_in(config):
+        self._vocabularies: dict[str, bytes | None] = {}
+        for name, cls, own in keras_config.layers_in(config):
+            if cls in _LOOKUPS and (text := keras_config.vocabulary_in(own)):
+                is_one = self._vocabularies.get(name, text) == text
+                self._vocabularies[name] = text if is_one else None
             own = {key: value for key, value in own.items() if isinstance(value, bool)}
             # A shared layer is listed twice, and two others may have one name.
             self._settings[name] = own if self._settings.get(name, own) == own else {}
@@ -154,11 +159,19 @@ class Keras3Layout:
             entry and is_nameless
         ):  # Its number is a position, and not an order of creation.
             node.facts = {**node.facts, "is_nameless": True}
-        if files := self._assets.get(group):
+        if files := self._assets.get(group) or self._given_vocabulary(name):
             node.children[ASSETS] = StoredNode(files, None)
         if listed and isinstance(node, StackNode):
             self._stack(node, listed, config or self._configs.get(name))
         return node
+
+    def _given_vocabulary(self, name: str) -> dict[str, str]:
+        if not (text := self._vocabularies.get(name)):
+            return {}
+        if (key := f"config/{name}/{VOCABULARY_FILE}") not in self._file.tensors:
+            array = np.frombuffer(text, "uint8")
+            self._file.add(key, Spec(dtypes.of_array(array), array.shape), array.copy)
+        return {f"/{VOCABULARY_FILE}": key}
 
     @staticmethod
     def _has_attributes(group: _Group) -> bool:

@@ -71,6 +71,18 @@ def layers_in(config: Any) -> Iterator[tuple[str, str, Mapping[str, Any]]]:
             pending += value
 
 
+def vocabulary_in(settings: Mapping[str, Any]) -> bytes | None:
+    """One that a constructor was given, as the file that Keras writes for an adapted one."""
+    tokens = settings.get("vocabulary")
+    if isinstance(tokens, dict):  # An array.
+        tokens = tokens.get("config", {}).get("value")
+    if not isinstance(tokens, list) or not all(type(t) in (str, int) for t in tokens):
+        return None
+    text = "\n".join(map(str, tokens))
+    is_clear = text.splitlines() == list(map(str, tokens))
+    return text.encode(errors="replace") if tokens and is_clear else None
+
+
 def optimizer_of(model: Any) -> dict[str, Any] | None:
     """The `algorithm` that a model was compiled with, its `rate`, and its `options`."""
     try:

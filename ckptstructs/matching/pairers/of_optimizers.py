@@ -68,15 +68,21 @@ def variables(ours: OptimizerNode, theirs: LayerNode) -> Pairing | None:
     ]:
         return None
     rate, saved = ours.children.get(_RATE), list(theirs.stored_as.values())
+    scaling: Pairs = []
+    if inner := getattr(theirs.children.get("inner_optimizer"), "stored_as", None):
+        # The wrapper lists its own variables first, and these two are the last of them.
+        own, saved = saved[: -len(inner)], list(inner.values())
+        parts = ours.children.get("loss_scale", Node()).children
+        names = [name for name in ("good_steps", "current_loss_scale") if name in parts]
+        scaling = [*zip(map(parts.__getitem__, names), own[-2:], strict=False)]
     live = [node for node in ours.listed if node is not rate]
     saved_rate = theirs.children.get(_RATE)
     if facts["has_rate"] and facts["rate"] != "schedule":
-        # Under loss scaling, it comes after the wrapper's own variables.
         at = ours.listed.index(rate) if rate in ours.listed else 1
         saved_rate = saved.pop(at) if at < len(saved) else None
     if not ours.slots:  # Some versions of SGD keep slots that they have no use for.
         saved = saved[: len(live)]
-    pairs: Pairs = [*zip(live, saved, strict=False)]
+    pairs: Pairs = [*zip(live, saved, strict=False), *scaling]
     # An optimizer that was given by name has the usual rate.
     kept = [rate] if rate and facts["rate"] is None and not saved_rate else []
     if isinstance(rate, VariableNode) and not kept:
