@@ -4,6 +4,7 @@ nav:
   - index.md
   - containers.md
   - saving.md
+  - new-models.md
   - training.md
   - torch.md
   - jax.md

@@ -20,7 +20,7 @@ import numpy as np
 import orbax.checkpoint as orbax
 from fastcrc import crc32
 from models import BACKEND, ON_GPU, backend, stack, wait_for
-from turns import bests
+from turns import medians, medians_and_bests
 
 import ckptstructs
 
@@ -40,8 +40,8 @@ def view(value):
     return value.detach().cpu().numpy() if BACKEND == "torch" else np.asarray(value)
 
 
-def read_twice(file, into):
-    """A plain load that checks first, and holds no copy of the model."""
+def read_plainly(file, into, *, is_checked):
+    """A plain load that holds no copy of the model, and may check all of it first."""
 
     def check(start):
         buffer = memoryview(bytearray(1 << 20))
@@ -54,7 +54,7 @@ def read_twice(file, into):
     share = -(-len(into) // THREADS)
     with open(file, "rb") as opened, ThreadPoolExecutor(THREADS) as pool:
         descriptor = opened.fileno()
-        for work in (check, read):
+        for work in (check, read) if is_checked else (read,):
             list(pool.map(work, range(0, len(into), share)))
 
 
@@ -127,7 +127,14 @@ def rivals(model, folder):
             lambda: assign(checkpointer.restore(at("Orbax"), arrays("jax"))),
         ),
         PLAIN: (write_and_fsync, None),
-        "Two plain reads": (None, lambda: read_twice(at(PLAIN), memory.data)),
+        "One plain read": (
+            None,
+            lambda: read_plainly(at(PLAIN), memory.data, is_checked=False),
+        ),
+        "Two plain reads": (
+            None,
+            lambda: read_plainly(at(PLAIN), memory.data, is_checked=True),
+        ),
     }
 
 
@@ -153,7 +160,7 @@ def race(model, rounds, only=None):
         saves = {k: save for k, (save, _) in both.items() if save}
         loads = {k: load for k, (_, load) in both.items() if load}
         return [
-            bests(turns, rounds, before)
+            medians_and_bests(turns, rounds, before)
             for turns, before in ((saves, clear), (saves, settle), (loads, settle))
         ]
 
@@ -168,7 +175,11 @@ def table(title, model, rounds):
         for times in results:
             ours = times[DURABLE if name in SYNCED and DURABLE in times else OURS]
             taken = times.get(name)
-            cells.append(f"{taken * 1e3:,.0f} ms ({taken / ours:.2f})" if taken else "")
+            cells.append(
+                f"{taken[0] * 1e3:,.0f} ms, best {taken[1] * 1e3:,.0f} ({taken[0] / ours[0]:.2f})"
+                if taken
+                else ""
+            )
         print(f"| {name} | {' | '.join(cells)} |")
 
 
@@ -188,7 +199,7 @@ def keras_files():
                     "Keras": functools.partial(model.load_weights, file),
                     OURS: functools.partial(ckptstructs.load_weights, model, file),
                 }
-                theirs, ours = map(bests(loads, 5).get, loads)
+                theirs, ours = map(medians(loads, 5).get, loads)
             cells = (
                 f"{theirs * 1e3:,.0f} ms ({theirs / ours:.1f}) | {ours * 1e3:,.0f} ms"
             )
@@ -199,7 +210,7 @@ def scaling():
     few, many = (race(stack(n, 32), 5, only=[OURS]) for n in (1_000, 10_000))
     for verb, one, ten in zip(("save", "overwrite", "load"), few, many, strict=True):
         print(
-            f"Ten times the tensors take {ten[OURS] / one[OURS]:.1f}x the time to {verb}"
+            f"Ten times the tensors take {ten[OURS][0] / one[OURS][0]:.1f}x the time to {verb}"
         )
 
 

@@ -10,10 +10,10 @@ def medians(rivals, rounds, before=lambda name: None):
     return {k: statistics.median(v) for k, v in _times(rivals, rounds, before).items()}
 
 
-def bests(rivals, rounds, before=lambda name: None):
-    """For work in the page cache, whose fresh pages can cost a virtual machine five
-    times as much in one turn as in the next."""
-    return {k: min(v) for k, v in _times(rivals, rounds, before).items()}
+def medians_and_bests(rivals, rounds, before=lambda name: None):
+    """Fresh pages can cost a virtual machine five times as much in one turn as in the next."""
+    found = _times(rivals, rounds, before)
+    return {k: (statistics.median(v), min(v)) for k, v in found.items()}
 
 
 def _times(rivals, rounds, before):

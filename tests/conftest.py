@@ -135,3 +135,11 @@ def s3(_moto):
     _moto.reset()
     _moto.folder = f"s3://bucket/{uuid.uuid4().hex}"
     return _moto
+
+
+@pytest.fixture
+def no_build_configs(monkeypatch):
+    """Has saves note none, as those of earlier releases did not."""
+    monkeypatch.setattr(
+        "ckptstructs.adapters.keras.build_configs.of", lambda layer: None
+    )

@@ -6,8 +6,8 @@ import shutil
 import numpy as np
 import pytest
 
-from ckptstructs import CheckpointManager, read_weights, save_weights
-from tests.foreign.writers import numbers, scrambled
+from ckptstructs import CheckpointManager, read_weights
+from tests.foreign.writers import numbers
 from tests.optional import tf
 from tests.support import (
     KERAS_3,
@@ -18,7 +18,6 @@ from tests.support import (
     needs_keras_3,
     needs_tensorflow,
     needs_torch,
-    to_numpy,
 )
 from tests.training.test_processes import free_loopback_addresses
 
@@ -127,16 +126,6 @@ def test_bucket(s3, monkeypatch):
     made = run("A bucket")
 
     assert numbers(made["copy"].weights) == numbers(made["model"].weights)
-
-
-def test_grown_table():
-    layers = [keras.layers.Embedding(100, 4, name="words"), keras.layers.Dense(1)]
-    old = scrambled(keras.Sequential([keras.Input((None,)), *layers]))
-    save_weights(old, "runs/old")
-
-    new, words = run("A table that has grown")["model"], np.arange(100)[None]
-
-    np.testing.assert_array_equal(to_numpy(new(words)), to_numpy(old(words)))
 
 
 @needs_tensorflow

@@ -1,24 +1,35 @@
-"""Gives the memory of replaced values back to the system, where glibc would keep it.
-
-An aligned block needs a little more room than an old one of its size has left. So the heap
-can grow by the whole model in a load that never holds more than one batch.
-"""
+"""What a large load asks of Linux and glibc, so that memory is quick to get and is given back."""
 
 import ctypes
 import mmap
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+
+from ckptstructs.graph.dtypes import Array
 
 # Memory that is given back is dear to get again, so a little growth is let be.
 _SLACK_BYTES = 64 << 20
 _SIZES = Path("/proc/self/statm")
+_LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
+_HUGE_PAGE_BYTES = 2 << 20
+
+
+def prefer_huge_pages(arrays: Iterable[Array]) -> None:
+    """Has fresh memory come in few faults. NumPy asks for that, but TensorFlow and torch do not."""
+    for array in arrays:
+        if _LIBC and array.nbytes >= 2 * _HUGE_PAGE_BYTES:
+            start = ctypes.c_void_p(array.ctypes.data // mmap.PAGESIZE * mmap.PAGESIZE)
+            _LIBC.madvise(start, ctypes.c_size_t(array.nbytes), mmap.MADV_HUGEPAGE)
 
 
 def trimmer() -> Callable[[], None]:
-    """Returns a function that trims the heap, if the process has grown since now."""
-    libc = ctypes.CDLL(None) if sys.platform == "linux" and _SIZES.exists() else None
-    if not (trim := getattr(libc, "malloc_trim", None)):
+    """Returns a function that trims the heap, if the process has grown since now.
+
+    An aligned block needs a little more room than an old one of its size has left. So the heap
+    can grow by the whole model in a load that never holds more than one batch.
+    """
+    if not (_SIZES.exists() and (trim := getattr(_LIBC, "malloc_trim", None))):
         return lambda: None
     limit = _resident() + _SLACK_BYTES
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ckptstructs import threads
+from ckptstructs.checkpoint import heap
 from ckptstructs.errors import CorruptCheckpointError
 from ckptstructs.formats.weights_file import WeightsFile
 from ckptstructs.graph import casts, regions
@@ -61,7 +62,11 @@ class Batch:
 
     def _receive(self) -> Incoming:
         variables = [load.variable for load in self._whole]
-        return self._transfer.receive(variables, [load.spec for load in self._whole])
+        incoming = self._transfer.receive(
+            variables, [load.spec for load in self._whole]
+        )
+        heap.prefer_huge_pages(incoming.arrays)
+        return incoming
 
     def _assign_whole(self) -> None:
         file, early, self._early = self._file, self._early, None

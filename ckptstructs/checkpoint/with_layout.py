@@ -86,6 +86,10 @@ def load(
         message = (
             f"{error}\nThe torch keys that the file lacks are {shortened(absent)}."
         )
+        if len(absent) == len(found.weights) and (
+            above := view.subtree_with(absent[0])
+        ):
+            message += f" The module seems to sit further down. Pass subtree={above!r}."
         raise MismatchError(message, error.report) from None
 
 

@@ -5,3 +5,5 @@ PARALLEL, COMPILED, CHECKPOINTED = "module", "_orig_mod", "_checkpoint_wrapped_m
 WRAPPERS = (PARALLEL, COMPILED, CHECKPOINTED)
 # Our edge for what a module's `state_dict` has besides its own dense tensors.
 EXTRAS = "own_variables"
+# Under a layout, where the keys stand that it has no use for.
+UNPAIRED = "(torch)"

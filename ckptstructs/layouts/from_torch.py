@@ -90,6 +90,7 @@ class FromTorch(WeightsFile):
             self._sources[live] = source, [found[0] for found in keys]
             shape = self._shape_of(source, self._sources[live][1])
             tensors[live] = Spec(file.tensors[keys[0][0]].dtype, shape)
+        self._check_built_in()
         self._unused = self._unused_keys()
         named = {
             one: [name for name in self._unused if names_key(one, name)] for one in skip
@@ -100,6 +101,25 @@ class FromTorch(WeightsFile):
         self.tensors = tensors | {
             name: file.tensors[key] for name, key in self._unused.items()
         }
+
+    def _check_built_in(self) -> None:
+        for name in self._layout.built_in:
+            ours = self._layout.constants[name].astype("f8")
+            for theirs in map(self._file.read, self._keys_for(name)):
+                # The file may have it in a narrow type.
+                if ours.shape != theirs.shape or not np.allclose(
+                    theirs.astype("f8"), ours, 1e-2
+                ):
+                    raise self._misfit(
+                        name, "has other values than the Keras model computes with"
+                    )
+
+    def subtree_with(self, key: str) -> str | None:
+        """Where the file has this key, if it has it further down."""
+        above = (
+            n.removesuffix(f".{key}") for n in self._in_file if n.endswith(f".{key}")
+        )
+        return next((name.replace(".", "/") for name in above), None)
 
     def _prefix_in_use(self) -> str:
         """A file of the module with a head has the module's keys under a prefix."""
@@ -155,7 +175,7 @@ class FromTorch(WeightsFile):
             trees.grow(root, paths.split(path), trees.stored(path, self.tensors), ())
         for name in reversed(self._unused):
             # Apart, so that nothing of the model can be taken for it.
-            holder = root.children.setdefault("(torch)", Node())
+            holder = root.children.setdefault(torch_names.UNPAIRED, Node())
             holder.add(name, trees.stored(name, self.tensors))
         return FileGraph(root, scheme=Scheme.OWN_PATHS)
 

@@ -39,6 +39,8 @@ class WeightLayout:
         constants: Torch keys that need no pair, like `num_batches_tracked`, with their values.
         torch_only: Torch weights that the Keras model has no use for, or that were skipped.
         keras_only: Keras weights that the module has no use for, or that were skipped.
+        built_in: Those constants that the module computes with. The Keras model has their
+            values in its code, so a file must have the same.
         aliases: For a key, the other names that published files have for it.
         prefix: What a file of the module with a head has before the module's own keys.
         ignored: Patterns for the keys that published files have beyond the module's.
@@ -51,6 +53,7 @@ class WeightLayout:
     constants: Mapping[str, Array] = dataclasses.field(default_factory=dict)
     torch_only: Sequence[str] = ()
     keras_only: Sequence[str] = ()
+    built_in: Sequence[str] = ()
     aliases: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
     prefix: str = ""
     ignored: Sequence[str] = ()
@@ -68,7 +71,7 @@ class WeightLayout:
         ]
         for title, listed in {
             "Keras": self.keras_only,
-            "torch": self.torch_only,
+            "torch": [*self.torch_only, *self.built_in],
         }.items():
             lines += [f"  only in {title}: {', '.join(listed)}"] if listed else []
         return (
@@ -150,6 +153,11 @@ class WeightLayout:
             },
             _texts(found.get("torch_only", [])),
             _texts(found.get("keras_only", [])),
+            [
+                key
+                for key in _texts(found.get("built_in", []))
+                if found["constants"][key]
+            ],
             {key: _texts(names) for key, names in found.get("aliases", {}).items()},
             str(found.get("prefix", "")),
             [

@@ -13,6 +13,8 @@ import numpy as np
 from ckptstructs.graph.dtypes import Array, Shape
 
 Step = tuple[Any, ...]
+# The rows at the start of a table that RoBERTa and BART never use as positions.
+MOST_RESERVED_ROWS = 2
 _JOINS: Mapping[str, Callable[..., Array]] = {
     "sum": lambda arrays: sum(arrays[1:], arrays[0]),
     "stack": np.stack,
@@ -116,7 +118,12 @@ class Source(NamedTuple):
 
 
 def share_of(source: Source, of_keys: Sequence[Shape]) -> float:
-    """How much of each of its tensors it takes."""
+    """How much of each of its tensors it takes. Reserved rows do not count."""
+    rows = of_keys[0][0] if len(of_keys[0]) == 2 else None
+    if any(
+        source.steps == (("slice", 0, n + 1, rows),) for n in range(MOST_RESERVED_ROWS)
+    ):
+        return 1.0
     taken = source.shapes(of_keys)[len(source.part())]
     return math.prod(taken) / math.prod(of_keys[0]) if source.part() else 1.0
 

@@ -1,6 +1,5 @@
 """Makes the tensors of a torch `state_dict` of a Keras model's weights, one at a time."""
 
-import math
 from collections.abc import Callable, Mapping
 
 import numpy as np
@@ -39,7 +38,7 @@ class ToTorch:
         self.incomplete = [
             key
             for key, parts in shares.items()
-            if () not in parts and not math.isclose(sum(parts.values()), 1)
+            if () not in parts and sum(parts.values()) < 1 - 1e-9
         ]
         self.specs = {
             key: Spec(held[own[0]], layout.shapes[key])
@@ -54,7 +53,8 @@ class ToTorch:
         layout = self._layout
         if (key := layout.duplicates.get(key, key)) in layout.constants:
             return layout.constants[key]
-        whole, written = self.specs[key].empty(), dict[object, str]()
+        spec = self.specs[key]
+        whole, written = np.zeros(spec.shape, spec.dtype.numpy), dict[object, str]()
         for path in self._paths[key]:
             source = layout.weights[path]
             parts = source.undone(self._read(path), layout.shapes_of(source))

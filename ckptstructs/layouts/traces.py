@@ -25,6 +25,7 @@ class Use:
         position: How many operations came before it.
         claims: What it is, so that no two Keras layers are paired with one and the same.
         settings: The module's plain attributes.
+        origin: The positions of the module's inputs from which its first input is computed.
     """
 
     name: str
@@ -36,6 +37,7 @@ class Use:
     position: int
     claims: frozenset[Any]
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    origin: frozenset[int] = frozenset()
 
 
 class Operation(NamedTuple):

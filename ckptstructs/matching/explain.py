@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import cast
 
 from ckptstructs.errors import MismatchError, shortened
-from ckptstructs.graph import keras_names
+from ckptstructs.graph import keras_names, torch_names
 from ckptstructs.graph.dtypes import Shape
 from ckptstructs.graph.nodes import LayerNode, LeafNode, Node, OptimizerNode
 from ckptstructs.graph.paths import quoted
@@ -125,6 +125,7 @@ def _advice(
         return
     lacks_kernels = any(node.name.lstrip("_") in _ONLY_OF_KERAS for node in missing)
     has_torchs = any(_OF_TORCH.fullmatch(node.name) for node in unused)
+    has_torchs &= torch_names.UNPAIRED not in match.saved.children
     if lacks_kernels and has_torchs and match.scheme is not Scheme.SCOPES:
         yield (
             "The file looks like torch's, whose weights have other names and axes. If this "

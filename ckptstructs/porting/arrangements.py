@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ckptstructs.graph.dtypes import Array, Shape
-from ckptstructs.layouts.steps import Source, to_shape
+from ckptstructs.layouts.steps import MOST_RESERVED_ROWS, Source, to_shape
 
 _MOST_AXES_TO_PERMUTE = 5
 
@@ -28,6 +28,12 @@ def of_shape(source: Source, have: Shape, want: Shape) -> list[Source]:
         start = source if seen_as == have else source.then(("reshape", seen_as))
         found.setdefault(_effect(seen_as, order), to_shape(start, seen_as, order, want))
     return list(found.values())
+
+
+def of_a_longer_table(source: Source, have: int, want: int) -> list[Source]:
+    """Keras may have fewer positions, or leave out the rows before torch's first."""
+    starts = (have - want, 0) if have - want <= MOST_RESERVED_ROWS else (0, 1, 2)
+    return [source.then(("slice", 0, start, start + want)) for start in starts]
 
 
 def _effect(shape: Shape, order: tuple[int, ...]) -> tuple[object, ...]:

@@ -121,21 +121,24 @@ class Candidates:
             )
             self.nearest_miss = miss if has_missed else self.nearest_miss
         if found:
-            return found
-        if has_missed and call.unit.is_built_in:
-            kernels = [weight for weight in call.unit.weights if weight.shape[1:]]
+            is_whole = len(found[0].sources) == len(call.unit.weights)
+            return found if is_whole else self._by_any_result(call, taken) or found
+        miss, is_built_in = self.nearest_miss, call.unit.is_built_in
+        kernels = [weight for weight in call.unit.weights if weight.shape[1:]]
+        if has_missed and is_built_in and miss.error < np.inf:
             return self._by_any_result(call, taken) if kernels[1:] else []
-        if (
-            given.dtype.kind == "f"
-            and given.size
-            and call.unit.is_built_in
-            and not self.is_known(given)
-            and "RNN" not in call.unit.kinds
-        ):
-            return []  # What comes before it is wrong.
-        return self._by_any_result(call, taken) or self.guesses(
-            call.unit.weights, taken
+        if found := self._by_any_result(call, taken):
+            return found
+        if has_missed and is_built_in:
+            return [
+                miss
+            ]  # Its output has another size, which a crop may yet put right.
+        is_checked = (
+            is_built_in and given.dtype.kind == "f" and "RNN" not in call.unit.kinds
         )
+        if is_checked and given.size and not self.is_known(given):
+            return []  # What comes before it is wrong.
+        return self.guesses(call.unit.weights, taken)
 
     def _variants(
         self, uses: Iterable[Use], unit: Unit, *, may_fuse: bool = True
@@ -181,13 +184,28 @@ class Candidates:
                     # A table that is read whole gives the same values when it is turned.
                     if given.dtype.kind == "f" and tried.input_error < self.limit:
                         break
-                elif self.nearest_miss.use is None or error < self.nearest_miss.error:
+                elif (
+                    self.nearest_miss.use is None
+                    or error < self.nearest_miss.error / (3 if most else 1)
+                ):
                     self.nearest_miss = tried
             if found and most and len(found) > 1:
                 break
         # One that leaves a weight out matches only if that is zero, or not used in this call.
         fullest = max((len(one.sources) for one in found), default=0)
         return [one for one in found if len(one.sources) == fullest]
+
+    def _arranged(
+        self, source: Source, weight: Weight, unit: Unit, use: Use
+    ) -> list[Source]:
+        have = self.shape_of(source)
+        is_a_table = "Embedding" in use.kind and len(have) == 2 and not source.steps
+        if is_a_table and weight.shape[1:] == have[1:] and weight.shape < have:
+            return arrangements.of_a_longer_table(source, have[0], weight.shape[0])
+        found = arrangements.of_shape(source, have, weight.shape)
+        # Any other would put right an image that was given on its side.
+        is_a_window = len(have) > 2 and any("Conv" in kind for kind in unit.kinds)
+        return found[:1] if is_a_window else found
 
     def _ways(self, unit: Unit, use: Use, given: Array) -> list[dict[Weight, Source]]:
         """Each way to give a use's tensors to a unit's weights."""
@@ -197,9 +215,7 @@ class Candidates:
                 (role, arranged)
                 for role, source in use.tensors.items()
                 if _may_play(weight, role)
-                for arranged in arrangements.of_shape(
-                    source, self.shape_of(source), weight.shape
-                )
+                for arranged in self._arranged(source, weight, unit, use)
             ]
             choices.append([*fitting, ("", Source(()))])
         found, channels = [], arrangements.channels_of(given, use.rows)

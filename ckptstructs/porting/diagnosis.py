@@ -84,8 +84,11 @@ class Diagnosis:
                 _Seen(call.unit, _fingerprints(call.arguments), results[0])
             )
 
-    def finding(self, output_key: str) -> Finding:
-        """`output_key` is that of the output which is furthest from torch's."""
+    def finding(self, output_key: str, floor: float) -> Finding:
+        """`output_key` is that of the output which is furthest from torch's.
+
+        A layer that is off by no more than `floor` is not blamed.
+        """
         attempt = self._attempt
         guessed = [
             c.unit
@@ -101,15 +104,17 @@ class Diagnosis:
             for c in attempt.choices[last_match + 1 :]
             if c.unit in guessed and c.unit.weights
         ]
-        if jump := _first_jump(attempt, 10 * self._noise):
+        if jump := _first_jump(attempt, floor):
             return self._at_layer(*jump)
         first = guessed[0] if guessed else None
         if first and not self._upstream(
             self._inputs[first], self._noise, self._ends[first]
         ):
-            return self._at_layer(first, Candidate({}))
+            return self._at_layer(first, attempt.misses.get(first, Candidate({})))
         if attempt.stuck_at:
-            return self._at_layer(attempt.stuck_at, attempt.miss or Candidate({}))
+            return self._at_layer(
+                attempt.stuck_at, attempt.misses.get(attempt.stuck_at, Candidate({}))
+            )
         values = likeness.fingerprint(dict(self._outputs).get(output_key, np.zeros(0)))
         if culprit := self._upstream(values, self._noise):
             return self._of_culprit(culprit)
@@ -195,12 +200,25 @@ class Diagnosis:
             shape = f", and gives {use.outputs[0].shape}" if use.outputs else ""
             lines.append(f"It has {ours}. In torch, {_named(use)} has {theirs}{shape}.")
         if not has_its_input and use is pair.use:
-            before = self._producer(given)
-            source = f" from {before.unit.shown}" if before else ""
-            lines.append(f"Its input{source} is already another.")
-            causes += self._what_torch_does_next(given, use)
-            causes += list(_of_activation(before.unit)) if before else []
-            causes += _of_attention(unit, use)
+            before, lacking = (
+                self._producer(given),
+                self._what_torch_does_next(given, use),
+            )
+            if before and lacking:
+                lines = [
+                    f"{_titled(before.unit)} agrees with torch, but what follows it differs.",
+                    *_of_activation(before.unit),
+                    *lacking,
+                    f"Keras goes on with {unit.shown}, which fits {_named(use)}.",
+                ]
+                return Finding(before.unit.shown, lines)
+            source = f", from {before.unit.shown}," if before else ""
+            lines.append(f"Its input{source} already differs from that layer's.")
+            if not self._ends[unit]:
+                lines.append(
+                    "No layer comes before it. Were both given the same values?"
+                )
+            causes += [*lacking, *_of_attention(unit, use)]
         elif not causes and use is pair.use:
             causes = [
                 "Their inputs have the same values, so look at their order, and at its code."
@@ -300,13 +318,14 @@ def _of_attention(unit: Unit, use: Use) -> Iterator[str]:
 def _of_plain_layer(unit: Unit) -> list[str]:
     """For a layer with no weights."""
     names = ("padding", "pool_size", "strides", "negative_slope", "max_value", "axis")
-    settings = [
-        f"{n}={v!r}" for n in names if (v := getattr(unit.layer, n, None)) is not None
-    ]
+    settings = [f"{n}={v!r}" for n in names if (v := getattr(unit.layer, n, None))]
     shown = (
         [f"It has {', '.join(settings)}."] if settings else list(_of_activation(unit))
     )
-    return [*shown, "It may be an extra layer, or have another setting than torch's."]
+    return [
+        *shown,
+        "It may be an extra layer, or differ from torch's, or follow an operation that does.",
+    ]
 
 
 # Keras's name for a setting, and those that torch's modules have.
@@ -366,6 +385,10 @@ def _of_padding(layer: Any, padding: str, theirs: Any) -> Iterator[str]:
     halves = tuple((size - 1) * rate / 2 for size, rate in sizes)
     if theirs.get("padding_mode", "zeros") != "zeros":
         yield f"Its padding is with zeros, and torch's is {theirs['padding_mode']}."
+    elif theirs.get("transposed") and any(theirs["padding"]):
+        pairs = zip(theirs["padding"], theirs["output_padding"], strict=True)
+        crop = tuple((start, start - more) for start, more in pairs)
+        yield f'For the padding of torch, use padding="valid", and then crop by {crop}.'
     elif theirs["padding"] != (halves if padding == "same" else (0,) * len(halves)):
         yield f"Its padding is {padding!r}, and torch's is {theirs['padding']}."
     elif padding == "same" and math.prod(layer.strides) > 1 and any(halves):

@@ -2,7 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from ckptstructs.graph.lookup import Selector
 from ckptstructs.graph.traversal import reach
 from ckptstructs.layouts.from_torch import names_key
 from ckptstructs.layouts.layout import WeightLayout
+from ckptstructs.layouts.steps import Source
 from ckptstructs.layouts.to_torch import ToTorch
 from ckptstructs.matching.explain import HOW_TO_BUILD
 from ckptstructs.porting import outputs
@@ -39,6 +41,7 @@ _PRECISIONS = {
     "float16": (1e-2, 1e-3),
     "float32": (1e-4, 2e-6),
 }
+_IDLE_BELOW = 1e-6
 
 
 def port_weights(
@@ -91,6 +94,10 @@ def port_weights(
     twins = TorchTwin(module, torch_inputs), KerasTwin(model, keras_inputs)
     if not twins[1].weights:
         raise CheckpointError(f"The Keras model has no weights yet. {HOW_TO_BUILD}")
+    given = twins[1].inputs()
+    if any(x.ndim > 2 for x in given) and all((x == x.flat[0]).all() for x in given):
+        message = "All values of these inputs are equal, which hides their order. Use random ones."
+        raise MismatchError(message, LoadReport())
     port = _Port(
         *twins, lookup.as_selectors(skip), tolerance, is_from_torch=is_from_torch
     )
@@ -115,6 +122,7 @@ class _Port:
     ) -> None:
         self._module, self._model, self._is_from_torch = module, model, is_from_torch
         self._skipped_weights, self._skipped_keys = self._skipped(skip)
+        self._skipped_weights |= model.counters
         names = {*model.dtype_names(), *module.dtype_names(), "float32"}
         usual, self._noise = next(
             _PRECISIONS[name] for name in _PRECISIONS if name in names
@@ -180,9 +188,11 @@ class _Port:
         with contextlib.ExitStack() as undo:
             undo.callback(_uninterrupted, put_back := model.keep())
             model.find_units(self._skipped_weights)
-            attempt = Search(candidates, judge, 10 * self._noise).best()
-            self._require_agreement(attempt, candidates)
-            layout = self._layout(attempt, candidates)
+            search = Search(candidates, judge, 10 * self._noise)
+            self._require_agreement(attempt := search.best(), candidates)
+            layout = self._layout(
+                attempt, _idle(attempt, search, candidates), trace.used
+            )
             put_back()
             if self._is_from_torch:
                 self._assign_to_keras(layout)
@@ -202,7 +212,7 @@ class _Port:
         if attempt.is_right and not has_another_setting(attempt, floor):
             return
         gap = outputs.widest_gap(attempt.outputs or [], candidates.trace.outputs)
-        finding = Diagnosis(attempt, candidates, self._noise).finding(gap.key)
+        finding = Diagnosis(attempt, candidates, self._noise).finding(gap.key, floor)
         lines = list(finding.lines)
         if attempt.outputs is not None and gap.relative == np.inf:
             shapes = shortened(
@@ -220,16 +230,27 @@ class _Port:
             idle := [w.shown for w in self._wanted() if w not in paired]
         ):
             lines.append(f"Nothing was found for {shortened(idle)}.")
+        taken = {key for source in paired.values() for key in source.keys}
+        used = [key for key in candidates.trace.used if key in self._module.learned]
+        if attempt.outputs is not None and (
+            spare := [k for k in used if k not in taken]
+        ):
+            lines.append(f"In torch, nothing was paired with {shortened(spare, 4)}.")
         raise _error(Finding(finding.path, lines))
 
     def _real_weights_error(
         self, gap: outputs.Gap, attempt: Attempt, candidates: Candidates
     ) -> MismatchError:
+        if gap.relative == np.inf:
+            line = "With the real weights, an output is not finite. Does the source hold NaN?"
+            return _error(Finding(gap.key, [line]))
         with contextlib.ExitStack() as undo:
             undo.callback(_uninterrupted, self._model.keep())
             candidates.forget()
             candidates.assign(attempt.sources())
-            finding = Diagnosis(attempt, candidates, self._noise).finding(gap.key)
+            finding = Diagnosis(attempt, candidates, self._noise).finding(
+                gap.key, 10 * self._noise
+            )
         lines = [
             f"All weights were paired, but with the real ones the output{gap.key} is "
             f"{gap.absolute:.2g} off, which is over the tolerance of {self._tolerance:g}.",
@@ -243,8 +264,10 @@ class _Port:
             w for w in self._model.weights.values() if w not in self._skipped_weights
         ]
 
-    def _layout(self, attempt: Attempt, candidates: Candidates) -> WeightLayout:
-        module, idle = self._module, _idle_guesses(attempt, candidates)
+    def _layout(
+        self, attempt: Attempt, idle: set[Weight], used: Collection[str]
+    ) -> WeightLayout:
+        module = self._module
         sources = {w.path: s for w, s in attempt.sources().items() if w not in idle}
         keys = dict.fromkeys(key for source in sources.values() for key in source.keys)
         others = [key for key in module.tensors if key not in keys]
@@ -259,6 +282,7 @@ class _Port:
             },
             [key for key in others if key in module.learned],
             [w.path for w in self._model.weights.values() if w.path not in sources],
+            [key for key in others if key in used and key not in module.learned],
             **module.published(),
         )
         if self._is_from_torch:
@@ -271,7 +295,7 @@ class _Port:
         if lacking:
             raise MismatchError(
                 f"Nothing pairs with {shortened(lacking)}: these inputs do not exercise it, or the "
-                "source has no such weight. Nothing was changed. To leave it as it is, pass "
+                "source lacks all or part of it. Nothing was changed. To leave it as it is, pass "
                 f"skip={lacking[:8]}.",
                 LoadReport(missing=lacking),
             )
@@ -301,23 +325,39 @@ def _without(use: Any, keys: set[str]) -> Any:
     )
 
 
-def _idle_guesses(attempt: Attempt, candidates: Candidates) -> set[Weight]:
-    """The guessed weights on which no output depends. Any tensor would do for those.
+def _idle(attempt: Attempt, search: Search, candidates: Candidates) -> set[Weight]:
+    """The weights on which no output depends, among those that another tensor might fit.
 
     Each takes a run. So where blocks repeat, one that is needed speaks for the others.
     """
+
+    def is_idle(weight: Weight, source: Source) -> bool:
+        candidates.disturb(weight)
+        after = candidates.model.run()
+        candidates.assign({weight: source})
+        return outputs.widest_gap(after, attempt.outputs or []).relative < _IDLE_BELOW
+
     idle, needed = set(), set()
+    for choice, rival in search.rivals(attempt):
+        ours = choice.taken
+        if ours.use and rival.use and ours.use.origin != rival.use.origin:
+            raise MismatchError(
+                f"{choice.unit.shown} could be {ours.use.name} or {rival.use.name}, which get "
+                "the same values from different inputs. Nothing was changed. Give each input "
+                "random values of its own.",
+                LoadReport(mismatched=[choice.unit.shown]),
+            )
+        largest = max(ours.sources, key=lambda weight: math.prod(weight.shape))
+        idle |= set(ours.sources) if is_idle(largest, ours.sources[largest]) else set()
     for choice in attempt.choices:
-        if choice.taken.error < np.inf or choice.likeness in needed:
-            continue
-        for weight, source in choice.taken.sources.items():
-            candidates.disturb(weight)
-            after = candidates.model.run()
-            candidates.assign({weight: source})
-            if outputs.widest_gap(after, attempt.outputs or []).absolute == 0:
-                idle.add(weight)
-        if choice.taken.sources and idle.isdisjoint(choice.taken.sources):
-            needed.add(choice.likeness)
+        if choice.taken.error == np.inf and choice.likeness not in needed:
+            found = {
+                w for w, source in choice.taken.sources.items() if is_idle(w, source)
+            }
+            needed.update(
+                [choice.likeness] if choice.taken.sources and not found else []
+            )
+            idle |= found
     return idle
 
 

@@ -48,7 +48,7 @@ class Attempt:
 
     Attributes:
         stuck_at: The layer for which nothing was found, if the run ended there.
-        miss: What came closest for that layer.
+        misses: What came closest, for each layer that gave no recorded output.
         channels: The last axis of that layer's input.
         outputs: Those of the model, if it got to its end.
         gap: How far they are from torch's.
@@ -56,7 +56,7 @@ class Attempt:
 
     choices: list[Choice] = dataclasses.field(default_factory=list)
     stuck_at: Unit | None = None
-    miss: Candidate | None = None
+    misses: dict[Unit, Candidate] = dataclasses.field(default_factory=dict)
     channels: int = 0
     outputs: Outputs | None = None
     gap: float = np.inf
@@ -126,6 +126,29 @@ class Search:
                 return one
         return None
 
+    def rivals(self, best: Attempt) -> Iterator[tuple[Choice, Candidate]]:
+        """Each tie of which another candidate does as well. One block speaks for its like."""
+        seen = set[Hashable]()
+        for at, choice in enumerate(best.choices):
+            if choice.taken.error == np.inf or choice.likeness in seen:
+                continue
+            seen.add(choice.likeness)
+            others = (
+                choice._replace(rank=rank)
+                for rank, one in enumerate(choice.candidates)
+                if one.sources != choice.taken.sources
+            )
+            for other in others:
+                attempt = self._run([*best.choices[:at], other])
+                is_as_exact = attempt.first_jump(self._floor) >= best.first_jump(
+                    self._floor
+                )
+                if attempt.progress >= best.progress and is_as_exact:
+                    self._candidates.assign(best.sources())
+                    yield choice, other.taken
+                    break
+        self._candidates.assign(best.sources())
+
     def _others(self, stuck: Attempt, exact_until: float = -1) -> Iterator[Attempt]:
         """Attempts with other choices: few changes first, and those near the end."""
         queue: list[tuple[float, int, list[Choice]]] = []
@@ -192,11 +215,14 @@ class Search:
             visited.add(unit)
             bare, candidates = unit.weights, self._candidates
             if unit.is_leaf:
+                position = len(attempt.choices)
                 found = choose(
                     unit,
                     unit.weights,
                     lambda: candidates.for_leaf(call, claimed, taken),
                 )
+                if position >= len(start):
+                    attempt.misses[unit] = candidates.nearest_miss
                 leaves = [
                     c
                     for c in attempt.choices[-_MOST_GUESSES_IN_A_ROW:]
@@ -207,7 +233,7 @@ class Search:
                     or sum(c.taken.error == np.inf for c in leaves)
                     >= _MOST_GUESSES_IN_A_ROW
                 ):
-                    attempt.stuck_at, attempt.miss = unit, candidates.nearest_miss
+                    attempt.stuck_at = unit
                     shape = call.first_input().shape
                     attempt.channels = shape[-1] if len(shape) > 2 else 0
                     raise _Stuck

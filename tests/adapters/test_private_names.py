@@ -259,6 +259,12 @@ if KERAS_3:
         ["_walk_saveable", "_save_container_state"],
     )
     USED["sequential"] = (lambda: built(keras.Sequential([dense()])), ["_functional"])
+    if hasattr(keras.Variable, "_initialize_with_initializer"):
+        USED["variable that can wait"] = (
+            lambda: keras.Variable(1.0),
+            ["_initialize_with_initializer", "_convert_to_tensor", "_maybe_autocast"]
+            + ["_initialize_layout", "_layout"] * (BACKEND == "jax"),
+        )
     USED["own layer"] = (keras.layers.Layer, ["_auto_config"])
     USED["attention"] = (
         lambda: (made := keras.layers.MultiHeadAttention(1, 1), made(X[None], X[None]))[
@@ -303,7 +309,8 @@ def test_every_private_name_in_the_adapters_is_named_in_this_file():
                         used.add(name)
     of_python = {"_replace", "_make", "_fields", "_field_defaults", "_getframe"}
     ours_in_text = {"_ckptstructs_exempt", "_last_look", "_load_failure", "_module"}
-    ours_in_text |= {"_check_version", "_extra_state", "_reverse"}
+    ours_in_text |= {"_check_version", "_extra_state", "_reverse", "_shape"}
+    ours_in_text |= {"_put_off", "_put_off_by"}
     ours_in_text |= {"_raw_variables", "_suffixes", "_non", "_self_", "_incoming"}
     private = {name for name in used - own if re.fullmatch(r"_[a-zA-Z]\w*", name)}
 

@@ -280,10 +280,11 @@ def test_an_unbuilt_model_gets_its_optimizer_and_trains_on(path):
     assert not any(map(np.array_equal, before, model.get_weights()))
 
 
-def test_a_model_that_only_data_can_build_is_refused(path):
-    def make():
-        return Net(call=lambda net, x, _: x if to_numpy(x).std() else 1 / 0)
+def test_a_model_that_its_config_cannot_build_is_refused(path):
+    class Odd(Block):
+        def get_build_config(self):
+            return {"input_shape": "none"}
 
-    (source := make())(X)
+    (source := Odd())(X)
     with pytest.raises(CheckpointError, match="Call the model on a batch"):
-        load_weights(make(), save_weights(source, path))
+        load_weights(Odd(), save_weights(source, path))

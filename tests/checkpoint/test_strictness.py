@@ -204,14 +204,14 @@ def test_text_is_not_cast(path):
 
 @pytest.mark.stack
 @pytest.mark.parametrize("make", [Net, keras.Sequential])
-def test_an_unbuilt_model_is_told_how_to_build(make, path):
+def test_an_unbuilt_model_is_told_how_to_build(make, path, no_build_configs):
     save_weights(randomised(make([dense()])), path)
 
     with pytest.raises(MismatchError, match="Call the model on a batch"):
         load_weights(make([dense()]), path, allow_unused=True)
 
 
-def test_one_unbuilt_layer_is_not_merely_unused(path):
+def test_one_unbuilt_layer_is_not_merely_unused(path, no_build_configs):
     save_weights(heads(a=1, b=1), path)
     target = heads(a=1)
     target["heads"]["b"] = keras.layers.Dense(1)

@@ -219,6 +219,19 @@ def test_a_torch_file_is_never_transposed_by_guess(file):
     [
         (lambda: Layer(lambda s, x: x * s.w, w=(W,)), "no rule for w"),
         (lambda: L.SeparableConv2D(W, 1), "SeparableConv2D"),
+        (lambda: L.LayerNormalization([1, 2, 3]), "by channel"),
+        (
+            lambda: keras.Sequential([L.Conv2D(W, 1), L.Reshape([-1]), L.Dense(1)]),
+            "by channel",
+        ),
+        (
+            lambda: Layer(
+                lambda s, x: s.b(ops.reshape(s.a(x), (W, -1))),
+                a=L.Conv2D(W, 1),
+                b=L.Dense(1),
+            ),
+            "by channel",
+        ),
         (
             lambda: keras.Sequential([L.Conv2D(W, 1), L.Flatten(), L.Dense(1)]),
             "by channel",

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from ckptstructs import CheckpointError, MismatchError, port_weights
+from ckptstructs import CheckpointError, MismatchError, load_weights, port_weights
 from tests.porting.twins import L, Layer, Module, W, bare, ops, randomised
 from tests.support import keras, needs_keras_3, to_numpy
 
@@ -157,3 +157,115 @@ def test_bad_arguments():
         port_weights(module, model, X, X, skip="nothing")
     with pytest.raises(CheckpointError, match="no weights yet"):
         port_weights(module, L.Dense(W), X, X)
+
+
+def test_a_forgotten_activation_is_named():
+    module = nn.Sequential(nn.Linear(W, 8), nn.LeakyReLU(0.25), nn.Linear(8, 2))
+    with pytest.raises(MismatchError, match=r"LeakyReLU negative_slope=0.25") as caught:
+        port_weights(module, stack(L.Dense(8, name="a"), L.Dense(2)), X, X)
+    assert caught.value.report.mismatched == ["a"]
+
+
+def test_a_dict_of_heads_goes_by_the_order_in_which_it_was_written():
+    module = Module(lambda s, x: (s.z(x), s.a(x)), z=nn.Linear(W, W), a=nn.Linear(W, W))
+    x = keras.Input((W,))
+    model = keras.Model(x, {name: L.Dense(W, name=name)(x) for name in "za"})
+
+    assert port_weights(module, model, X, X).weights["z/bias"].keys == ("z.bias",)
+
+
+def test_inputs_that_hide_a_pairing_are_refused():
+    parts = {name: nn.Linear(W, W) for name in "ab"}
+    module = Module(lambda s, x, y: s.a(x) * s.b(y), **parts)
+    inputs = [keras.Input((W,)) for _ in "ab"]
+    model = keras.Model(inputs, L.Dense(W)(inputs[0]) * L.Dense(W)(inputs[1]))
+    with pytest.raises(MismatchError, match="different inputs"):
+        port_weights(module, model, (X, X), [X, X])
+    port_weights(module, model, (X, X + 1), [X, X + 1])
+
+    image, flat = (
+        np.ones((1, W, W), "float32"),
+        keras.Sequential([L.Flatten(), L.Dense(W)]),
+    )
+    flat(image)
+    with pytest.raises(ValueError, match="random ones"):
+        port_weights(
+            nn.Sequential(nn.Flatten(), nn.Linear(W * W, W)), flat, image, image
+        )
+
+
+def test_attention_to_one_token_does_not_exercise_its_queries():
+    module = Module(
+        lambda s, x: s.a(x, x, x)[0], a=nn.MultiheadAttention(W, 2, batch_first=True)
+    )
+    layer, x = Layer(lambda s, x: s.a(x, x), a=L.MultiHeadAttention(2, 2)), X[:, None]
+    layer(x)
+    with pytest.raises(MismatchError, match="do not exercise"):
+        port_weights(module, layer, x, x)
+
+
+IMAGE = np.random.default_rng(1).normal(size=(2, W, W, W)).astype("float32")
+IDS = np.array([[3, 0, 2]], "int32")
+UNLIKE = {
+    "a crop in Keras": lambda: (
+        Module(
+            lambda s, x: s.c(x.movedim(-1, 1)).movedim(1, -1),
+            c=nn.ConvTranspose2d(W, W, 3, 2, 1, 1),
+        ),
+        keras.Sequential([L.Conv2DTranspose(W, 3, 2), L.Cropping2D(((1, 0), (1, 0)))]),
+        IMAGE,
+    ),
+    "a crop in torch": lambda: (
+        Module(lambda s, x: s.c(x.mT)[..., :-2].mT, c=nn.Conv1d(W, W, 3, padding=2)),
+        L.Conv1D(W, 3, padding="causal"),
+        IMAGE[0],
+    ),
+    "the last step first": lambda: (
+        Module(lambda s, x: s.a(x)[:, -1], a=nn.Linear(W, W)),
+        Layer(lambda s, x: s.a(x[:, -1]), a=L.Dense(W)),
+        IMAGE[0],
+    ),
+    "reserved rows": lambda: (
+        Module(lambda s, x: s.a(x + 2), a=nn.Embedding(7, W)),
+        L.Embedding(5, W),
+        IDS,
+    ),
+}
+
+
+@pytest.mark.parametrize("is_from_torch", [True, False])
+@pytest.mark.parametrize("make", UNLIKE.values(), ids=UNLIKE)
+def test_twins_whose_layers_give_other_sizes(make, is_from_torch):
+    module, model, x = make()
+    model(x)
+    port_weights(*((module, model) if is_from_torch else (model, module)), x, x)
+
+    other = x[..., ::-1].copy()
+    expected = module(torch.tensor(other)).detach().numpy()
+    np.testing.assert_allclose(to_numpy(model(other)), expected, atol=1e-5)
+
+
+def test_an_image_on_its_side_is_refused():
+    module = Module(lambda s, x: s.c(x).mean((2, 3)), c=nn.Conv2d(W, W, 3))
+    (model := keras.Sequential([L.Conv2D(W, 3), L.GlobalAveragePooling2D()]))(IMAGE)
+    with pytest.raises(MismatchError, match="order"):
+        port_weights(module, model, IMAGE.transpose(0, 3, 2, 1), IMAGE)
+
+
+def test_buffers_are_statistics_or_are_built_into_the_twin():
+    module = Module(
+        lambda s, x: s.a((x - s.mean) / s.var.sqrt()) * s.scale, a=nn.Linear(W, W)
+    )
+    for name in ("mean", "var"):
+        module.register_buffer(name, torch.rand(W) + 0.5)
+    module.register_buffer("scale", torch.tensor(2.0))
+    model = stack(L.Normalization(), L.Dense(W), L.Rescaling(2.0))
+    layout = port_weights(module, model, X, X)
+    assert_agree(module, model)
+
+    module.mean += 1
+    load_weights(model, module.state_dict(), layout=layout)
+    assert_agree(module, model)
+    module.scale += 1
+    with pytest.raises(MismatchError, match="scale has other values"):
+        load_weights(model, module.state_dict(), layout=layout)

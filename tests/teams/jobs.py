@@ -49,7 +49,7 @@ def join(port):
     )
 
 
-def new_model(axis=None, seed=0):
+def new_model(axis=None, seed=0, classes=8):
     """With an `axis`, the kernels are sharded along it."""
     import keras
 
@@ -65,7 +65,8 @@ def new_model(axis=None, seed=0):
             layout_map=layouts, batch_dim_name="batch", auto_shard_dataset=False
         )
         keras.distribution.set_distribution(parallel)
-    layers = [keras.layers.Dense(n, name=f"to_{n}") for n in (64, 32, 8)]
+    layers = [keras.layers.Dense(n, name=f"to_{n}") for n in (64, 32)]
+    layers.append(keras.layers.Dense(classes, name="to_8"))
     model = keras.Sequential([keras.Input((8,)), *layers])
     model.compile(keras.optimizers.Adam(0.01), "mse", jit_compile=BACKEND == "jax")
     return model
@@ -125,6 +126,7 @@ def sharded(folder):
     if BACKEND == "jax":
         _in_an_object_and_into_shapes(folder, model, other)
     _only_own_slices_are_read(folder, model)
+    _into_a_model_that_has_grown(folder, model)
     _a_failure_in_one_reaches_all(folder, model)
 
 
@@ -157,8 +159,32 @@ def _only_own_slices_are_read(folder, model):
 
         patch.setattr(local._ReadableFile, "read_into", read_into)
         load_weights(kernels, f"{folder}/kernels")
+        made = ckptstructs.load_into_new(
+            lambda: {
+                "kernels": dict(zip("012", new_model(1).weights[::2], strict=True))
+            },
+            f"{folder}/kernels",
+        )
+    for name, weight in made["kernels"].items():
+        np.testing.assert_array_equal(
+            whole(weight.value), whole(kernels["kernels"][name].value)
+        )
     shards = {int(name.split("-")[1]) for name in read if ".data" in name}
     assert shards == {0, 8 * RANK}  # The first also has the object graph.
+
+
+def _into_a_model_that_has_grown(folder, model):
+    def make():
+        return new_model(1, classes=12)
+
+    save_weights(model, f"{folder}/small")
+    expected = np.array(whole(make().layers[-1].kernel.value))
+    expected[:, :8] = whole(model.layers[-1].kernel.value)
+    made = ckptstructs.load_into_new(make, f"{folder}/small", grow="to_8")
+    np.testing.assert_array_equal(whole(made.layers[-1].kernel.value), expected)
+    np.testing.assert_array_equal(
+        *(whole(m.layers[0].kernel.value) for m in (made, model))
+    )
 
 
 def _a_failure_in_one_reaches_all(folder, model):

@@ -180,7 +180,9 @@ def _blank_class() -> type:
                 return self._maybe_autocast(keras.ops.zeros(self._shape, self._dtype))
             # On TensorFlow, an optimizer asks just to put a slot on the same device. And
             # torch's layers list each tensor as they are built.
-            is_for_a_slot = sys._getframe(1).f_code.co_name == "add_variable_from_reference"
+            is_for_a_slot = (
+                sys._getframe(1).f_code.co_name == "add_variable_from_reference"
+            )
             if not (is_for_a_slot or active.backend() == "torch"):
                 fill(self)
             return keras.Variable.value.fget(self)

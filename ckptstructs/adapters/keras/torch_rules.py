@@ -220,22 +220,61 @@ def _with_weights(
 
 
 def _refuse_flattened_images(live: Walk, skipped: set[Node]) -> None:
-    """torch flattens an image by channel and Keras by pixel, and no class shows who reads that."""
+    """torch has an image by channel and Keras by pixel, and no class shows who reads it flat."""
     held = {
-        node: layers.keras_classes(type(live.objects[node])) for node in live.of(LAYERS)
+        n: live.objects[n]
+        for n in reach(live.root, skipped)
+        if live.handler(n) is LAYERS
     }
-    kinds = {kind for classes in held.values() for kind in classes}
-    if "Permute" in kinds or kinds.isdisjoint(
-        ("BaseConv", "Conv", "BaseDepthwiseConv")
-    ):
-        return
-    for node in [
-        node for node in held if "Flatten" in held[node] and node not in skipped
-    ]:
-        config = live.objects[node].get_build_config() or {}
-        sizes = list(config.get("input_shape") or (0, 0, 0))[1:]
-        if sum(size != 1 for size in sizes) > 1:
+    kinds = {node: " ".join(layers.keras_classes(type(v))) for node, v in held.items()}
+    is_by_pixel = any(
+        "Conv" in kinds[node] and layer.data_format == "channels_last"
+        for node, layer in held.items()
+    )
+    is_permuted = any("Permute" in listed for listed in kinds.values())
+    for node, layer in held.items():
+        axes = len(getattr(getattr(layer, "gamma", None), "shape", ()))
+        is_flat = is_by_pixel and not is_permuted and _meets_an_image(node, held, kinds)
+        if is_flat or ("LayerNormalization" in kinds[node] and axes > 2 - is_by_pixel):
             raise ArgumentError(
-                f'layout="torch" cannot tell the order of the values after {node.path}: torch '
-                f"flattens an image by channel, and Keras by pixel. {_USE_PORT_WEIGHTS}"
+                f'layout="torch" cannot tell the order of the values at {node.shown}: torch '
+                f"has an image by channel, and Keras by pixel. {_USE_PORT_WEIGHTS}"
             )
+
+
+def _meets_an_image(node: Node, held: dict[Node, Any], kinds: dict[Node, str]) -> bool:
+    """Whether it flattens an image or makes one, or has a size that only that would explain."""
+    layer = held[node]
+    if "Flatten" in kinds[node] or "Reshape" in kinds[node]:
+        given = (layer.get_build_config() or {}).get("input_shape") or (0, 0, 0)
+        shapes = given[1:], getattr(layer, "target_shape", (0,))
+        ranks = sorted(sum(size != 1 for size in shape) for shape in shapes)
+        return ranks[0] <= 1 < ranks[1]
+    if "Dense" not in kinds[node]:
+        return False
+    sizes = {
+        other: _inputs_and_outputs(held[other], kinds[other])
+        for other in held
+        if other is not node and ("Dense" in kinds[other] or "Conv" in kinds[other])
+    }
+    convolutions = [both for other, both in sizes.items() if "Conv" in kinds[other]]
+    is_a_decoder = any(
+        "ConvTranspose" in k or "UpSampling" in k for k in kinds.values()
+    )
+    widths = {
+        getattr(other, "units", None) for other in held.values() if other is not layer
+    }
+    return any(
+        size not in {both[side] for both in sizes.values()} | widths
+        and any(both[side] > 1 and size % both[side] == 0 for both in convolutions)
+        for side, size in [(1, layer.kernel.shape[0]), (0, layer.units)][
+            : 1 + is_a_decoder
+        ]
+    )
+
+
+def _inputs_and_outputs(layer: Any, kinds: str) -> tuple[int, int]:
+    shape = tuple(layer.weights[0].shape) if layer.weights else (0, 0)
+    if "Depthwise" in kinds:
+        return shape[-2], shape[-2] * shape[-1]
+    return (shape[-1], shape[-2]) if "Transpose" in kinds else (shape[-2], shape[-1])

@@ -68,7 +68,8 @@ def on_host(nested: Any) -> list[tuple[str, Array]]:
         active.module().ops.convert_to_numpy if active.generation() == 3 else np.asarray
     )
     found = [
-        (key, np.asarray(convert(t))) for key, t in nests.leaves(nested, _is_tensor)
+        (key, t if isinstance(t, np.ndarray) else np.asarray(convert(t)))
+        for key, t in nests.leaves(nested, _is_tensor)
     ]
     return [
         (k, a if a.dtype.kind in "biuOSU" or a.itemsize > 2 else a.astype("f4"))
@@ -122,6 +123,24 @@ class KerasTwin:
             self.weights[node] = Weight(path, node.path, name, shape, variable)
         self.transfer = transfer_for(self.live.variables())
         self.units: list[Unit] = []
+        # A `Normalization` computes with copies of its statistics, and never with its count.
+        deriving = [
+            n
+            for n in self.live.of(LAYERS)
+            if layers.derives_state(type(self.live.objects[n]))
+        ]
+        self._deriving = {
+            self.weights[c]: self.live.objects[n]
+            for n in deriving
+            for c in n.children.values()
+            if c in self.weights
+        }
+        self.counters = {weight for weight in self._deriving if weight.name == "count"}
+
+    def inputs(self) -> list[Array]:
+        return [
+            values for _, values in on_host(_as_tensors(self._inputs)) if values.size
+        ]
 
     def find_units(self, skipped: Collection[Weight]) -> None:
         """Runs the model. A layer that is never called leaves its weights to one around it."""
@@ -158,13 +177,19 @@ class KerasTwin:
 
     def assign(self, weight: Weight, values: Array) -> None:
         weight.variable.assign(np.ascontiguousarray(values).reshape(weight.shape))
+        if weight in self._deriving:
+            self._deriving[weight].finalize_state()
 
     def value(self, weight: Weight) -> Array:
         return self.transfer.read([weight.variable])[0]
 
     def keep(self) -> Callable[[], object]:
         """Returns what puts back all its variables, with the states that a call moves on."""
-        return self.transfer.copy(self.live.variables())
+        restore = self.transfer.copy(self.live.variables())
+        return lambda: [
+            restore(),
+            *(v.finalize_state() for v in self._deriving.values()),
+        ]
 
     def dtype_names(self) -> set[str]:
         return {str(layer.compute_dtype) for layer in self.live.objects_of(LAYERS)}
@@ -182,7 +207,12 @@ class KerasTwin:
                 stack.enter_context(torch.no_grad())
             stateful = [n for n in self.live.nodes if getattr(n, "is_per_batch", False)]
             stack.callback(self.transfer.copy([self.live.objects[n] for n in stateful]))
-            return on_host(self.model(_as_tensors(self._inputs), training=False))
+            result = self.model(_as_tensors(self._inputs), training=False)
+        # Keras sorts the keys of a Functional model's outputs.
+        given = vars(self.model).get("_outputs_struct")
+        if isinstance(given, Mapping) and isinstance(result, Mapping):
+            result = {key: result[key] for key in (*given, *result) if key in result}
+        return on_host(result)
 
 
 def _as_tensors(inputs: Any) -> Any:
@@ -192,6 +222,8 @@ def _as_tensors(inputs: Any) -> Any:
         return type(inputs)(map(_as_tensors, inputs))
     if hasattr(inputs, "detach") and active.backend() != "torch":
         inputs = inputs.detach().cpu().numpy()
+    if isinstance(inputs, np.ndarray) and active.generation() == 2:
+        return sys.modules["tensorflow"].constant(inputs)
     is_numbers = isinstance(inputs, np.ndarray) and inputs.dtype.kind in "biuf"
     return (
         active.module().ops.convert_to_tensor(inputs)

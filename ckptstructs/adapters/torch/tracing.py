@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from ckptstructs.adapters.torch.twin import TorchTwin, on_host, tensors_in
 from ckptstructs.layouts import likeness, recurrent
@@ -34,8 +35,9 @@ def trace(twin: TorchTwin) -> Trace:
             hooks.enter_context(
                 module.register_forward_hook(recorder.leave, with_kwargs=True)
             )
-        for _, tensor in tensors_in([given, named]):
+        for position, (_, tensor) in enumerate(tensors_in([given, named])):
             recorder.note("the input", tensor)
+            recorder.origins[tensor] = frozenset([position])
         with recorder:
             outputs = twin.module(*given, **named)
     recorder.trace.outputs = [(key, on_host(t)) for key, t in tensors_in(outputs)]
@@ -47,6 +49,7 @@ class _Recorder(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         super().__init__()
         self.trace, self._key_of = Trace(), twin.key_of
         self.names: dict[Any, str] = {}
+        self.origins = WeakTensorKeyDictionary()
         # The modules that are running, each with its first input as it came in.
         self._running: list[tuple[Any, Any]] = []
         # By id, what is computed from weights alone. Each is kept, so that its id is.
@@ -90,7 +93,14 @@ class _Recorder(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     def enter(self, module: Any, given: Any, named: Any) -> None:
         with self._unseen():
             found = tensors_in([given, named]) if self._own(module) else []
-            self._running.append((module, found[0][1].clone() if found else None))
+            self._running.append(
+                (module, first := found[0][1].clone() if found else None)
+            )
+            self._pass_origin([t for _, t in found[:1]], [first] if found else [])
+
+    def _pass_origin(self, inputs: list[Any], outputs: list[Any]) -> None:
+        origin = frozenset[int]().union(*(self.origins.get(t, ()) for t in inputs))
+        self.origins.update((tensor, origin) for tensor in outputs if origin)
 
     def leave(self, module: Any, given: Any, named: Any, result: Any) -> None:
         first = self._running.pop()[1]
@@ -166,6 +176,7 @@ class _Recorder(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             len(self.trace.operations),
             frozenset([len(self.trace.uses)]),
             settings,
+            frozenset() if first is None else self.origins.get(first, frozenset()),
         )
 
     def _add_attention(
@@ -247,11 +258,12 @@ class _Recorder(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         return result
 
     def _note_operation(self, name: str, inputs: list[Any], outputs: list[Any]) -> None:
+        self._pass_origin(inputs, outputs)
         keys = [key for t in inputs for key in self._of_weights.get(id(t), (t, ()))[1]]
         data = [tensor for tensor in inputs if id(tensor) not in self._of_weights]
         module = self._running[-1][0] if self._running else None
         is_leaf = module is not None and not module._modules
-        label = f"{self.names[module]} ({type(module).__name__})" if is_leaf else name
+        label = f"{self.names[module]} ({_kind_of(module)})" if is_leaf else name
         if keys and not data:
             for tensor in outputs:
                 self._of_weights.setdefault(id(tensor), (tensor, keys))
@@ -280,6 +292,14 @@ class _Recorder(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             self.trace.uses.append(both)
         self.trace.uses.append(use)
         self._last = outputs[0], use
+
+
+def _kind_of(module: Any) -> str:
+    """With the settings of a module that has no weights, such as a slope."""
+    settings = (
+        "" if module._parameters else module.extra_repr().replace("inplace=True", "")
+    )
+    return f"{type(module).__name__} {settings}".strip(", ")
 
 
 def _one_layer(module: Any, tensors: dict[str, Any]) -> Any:

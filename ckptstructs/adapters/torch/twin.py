@@ -43,6 +43,12 @@ class TorchTwin:
 
     def __init__(self, module: Any, inputs: Any) -> None:
         self.module, self._inputs = kinds.unwrapped(module), inputs
+        if any(
+            isinstance(part, torch.jit.ScriptModule) for part in self.module.modules()
+        ):
+            raise ArgumentError(
+                "A port must see a module's calls, and TorchScript hides them."
+            )
         self.tensors: dict[str, Any] = {}
         self.duplicates: dict[str, str] = {}
         self.key_of: dict[int, str] = {}
@@ -139,12 +145,14 @@ class TorchTwin:
         """Copies, since the module may change them in place."""
         device = next((tensor.device for tensor in self.tensors.values()), None)
 
+        dtype = next((self.tensors[key].dtype for key in self.learned), None)
+
         def copied(value: Any) -> Any:
-            value = (
-                torch.tensor(value, device=device)
-                if isinstance(value, np.ndarray)
-                else value
-            )
+            if isinstance(value, np.ndarray):
+                is_float = value.dtype.kind == "f"
+                return torch.tensor(
+                    value.copy(), dtype=dtype if is_float else None, device=device
+                )
             return value.clone() if isinstance(value, torch.Tensor) else value
 
         given = self._inputs
