@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     from ckptstructs.runs.manager import CheckpointManager
     from ckptstructs.training.callback import TrainingCheckpoint
 
-__version__ = "0.3.0.dev0"
+__version__ = "0.3.0"
 __all__ = [
     "ArgumentError",
     "CheckpointError",

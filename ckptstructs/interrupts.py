@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 
 @contextlib.contextmanager
-def held() -> Iterator[None]:
+def deferred() -> Iterator[None]:
     """Delays each signal that has a Python handler, Ctrl-C included, until the end.
 
     Any handler could raise, or look at a model that is half loaded.

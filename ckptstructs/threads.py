@@ -82,7 +82,7 @@ def run(jobs: Iterable[Callable[[], object]]) -> None:
             if task.error is not None:
                 raise task.error
     except BaseException:
-        with interrupts.held():
+        with interrupts.deferred():
             for task in tasks:
                 task.cancel()
         raise

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from ckptstructs import CheckpointManager, read_weights
-from tests.foreign.writers import numbers
+from tests.formats.foreign.writers import numbers
 from tests.optional import tf
 from tests.support import (
     KERAS_3,

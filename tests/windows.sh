@@ -23,7 +23,7 @@ sed -n '/^install_requires/,/^$/s/^ \+\([a-z].*\)/\1/p' setup.cfg | grep -v '^te
     --target "$base/conda/Lib/site-packages" -r - 'numpy<2' torch==2.8.0 pytest hypothesis
 
 # The first needs the package installed, and torch crashes under Wine in the second.
-[ $# -gt 0 ] || set -- tests/storage tests/formats tests/cli tests/training/test_{manager,callback}.py \
+[ $# -gt 0 ] || set -- tests/storage tests/formats tests/cli tests/runs/test_manager.py tests/training/test_callback.py \
   -k 'not installed_package and not only_advice_that_can_be_followed'
 export PYTHONPATH="Z:$PWD" KERAS_BACKEND=torch KMP_AFFINITY=disabled
 # Under Wine, its standard streams must be pipes.

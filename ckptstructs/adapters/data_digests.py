@@ -54,7 +54,7 @@ def _arrays_in(
 
 
 def _sample(array: Any) -> Array:
-    """All of it, or runs of rows at even distances."""
+    """An array's values to digest: all of them, or runs of rows at even distances."""
     rows, row_size = array.shape[0], math.prod(n or 1 for n in array.shape[1:])
     array = array.tocsr() if hasattr(array, "tocsr") else getattr(array, "iloc", array)
     wanted = max(_MOST_VALUES // max(row_size, 1), 1)
@@ -99,7 +99,10 @@ def _text(value: Any) -> bytes:
 
 @functools.cache
 def _weights() -> Array:
-    """None is near zero. NumPy has promised never to change this generator."""
+    """The factors by which a digest weighs the values.
+
+    None is near zero. NumPy has promised never to change this generator.
+    """
     drawn = np.random.RandomState(0).uniform(-1, 1, _ROW)
     weights: Array = drawn + np.sign(drawn) / 2
     return weights

@@ -24,7 +24,7 @@ def is_instance(value: Any, module: str, *names: str) -> bool:
 
 
 def is_tensorflows(value: Any, *names: str) -> bool:
-    """As `is_instance`, but it has TensorFlow load no submodule for another's object."""
+    """Whether a value is of these classes of TensorFlow, without loading its submodules."""
     bases = type(value).__mro__
     is_derived = any(base.__module__.startswith("tensorflow.") for base in bases)
     return is_derived and is_instance(value, "tensorflow", *names)

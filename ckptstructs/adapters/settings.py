@@ -58,7 +58,7 @@ CODE = f"code in Python {sys.version_info.major}.{sys.version_info.minor}"
 def of_object(
     owner: Any, own: Mapping[str, Any] | None = None, depth: int = 0
 ) -> dict[str, Any]:
-    """Its class and its settings. `own` has values to take in place of its attributes."""
+    """An object's class and settings. `own` has values to take in place of its attributes."""
     cls = type(owner)
     is_stock = cls.__module__.startswith(FRAMEWORKS)
     given = {name: _attribute(owner, name, own or {}) for name in _parameters(cls)}
@@ -224,7 +224,7 @@ def is_steady_number(value: Any) -> bool:
 
 
 def _bound_values(function: Any) -> Iterator[tuple[str, Any]]:
-    """Its defaults, and what it reads from an enclosing function or, if the user's, its module."""
+    """A function's defaults, and what it reads from its closure or, if the user's, its module."""
     code = function.__code__
     positional = code.co_varnames[: code.co_argcount]
     yield from zip(positional[::-1], (function.__defaults__ or ())[::-1], strict=False)
@@ -239,7 +239,7 @@ def _bound_values(function: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _steps(code: types.CodeType) -> Iterator[Any]:
-    """Its instructions, with no line numbers, docstring or names of local variables."""
+    """A function's instructions, with no line numbers, docstring or names of local variables."""
     for step in dis.get_instructions(code):
         if isinstance(step.argval, types.CodeType):
             yield from _steps(step.argval)

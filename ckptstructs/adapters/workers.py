@@ -7,7 +7,7 @@ from typing import Any
 
 from ckptstructs.adapters.imported import uses_tensorflow
 from ckptstructs.adapters.keras.variables import VARIABLES
-from ckptstructs.distributed.teams import ALONE, Talk, Team
+from ckptstructs.distributed.teams import ALONE, Rendezvous, Team
 from ckptstructs.errors import ArgumentError
 from ckptstructs.live.leaves import array_handler
 from ckptstructs.live.plain import arrays_in
@@ -17,7 +17,7 @@ _ENGINES = ("jax", "torch", "tensorflow")
 
 
 def job() -> Team | None:
-    """None for a process on its own. No framework is imported to find that out."""
+    """The team of this job, or None for a process on its own. It imports no framework."""
     for name in filter(sys.modules.get, _ENGINES):
         adapter = importlib.import_module(f"ckptstructs.adapters.{name}.team")
         team: Team | None = adapter.current()
@@ -52,21 +52,23 @@ def _is_sharded(live: Walk) -> bool:
     return any(array_handler(array).is_sharded(array) for array in arrays_in(values))
 
 
-def are_apart(talk: Talk, root: Any, place: str, *, may_share: bool = False) -> bool:
+def are_apart(
+    rendezvous: Rendezvous, root: Any, location: str, *, may_share: bool = False
+) -> bool:
     """Whether the processes name different places, and share no sharded state.
 
     Each then makes the call on its own. Unless they `may_share`, no two may name the same.
     """
-    count = talk.meet(place, lambda places: len(set(places)))
-    if count == 1 or talk.meet(_is_sharded(Walk(root)), any):
+    count = rendezvous.meet(location, lambda places: len(set(places)))
+    if count == 1 or rendezvous.meet(_is_sharded(Walk(root)), any):
         return False
-    if count < talk.size and not may_share:
+    if count < rendezvous.size and not may_share:
         raise ArgumentError(
-            f"The {talk.size} processes name {count} different paths, and this one {place}. "
-            "Give all the same path, or each its own."
+            f"The {rendezvous.size} processes name {count} different paths, "
+            f"and this one {location}. Give all the same path, or each its own."
         )
     return True
 
 
-def talk_of(team: Team | None) -> Talk:
-    return team.talk() if team else ALONE
+def rendezvous_of(team: Team | None) -> Rendezvous:
+    return team.rendezvous() if team else ALONE

@@ -23,7 +23,7 @@ from ckptstructs.graph.nodes import (
     StackNode,
     VariableNode,
 )
-from ckptstructs.graph.traversal import holds_weights, is_firm, reach
+from ckptstructs.graph.traversal import holds_weights, is_firm, reachable
 from ckptstructs.live.handlers import Handler
 from ckptstructs.live.states import Stateful
 from ckptstructs.live.structures import Structure
@@ -110,7 +110,7 @@ class _Audit:
             return findings.other_keras(attribute, self._part(owner), end)
         weights = [
             self._objects[node]
-            for node in reach(chain[-1], [owner], is_firm)
+            for node in reachable(chain[-1], [owner], is_firm)
             if isinstance(node, VariableNode)
         ]
         if end.handler in _LAYERS and end.value.built and not weights:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Sequence
 from ckptstructs import interrupts
 from ckptstructs.adapters.keras.derived import DerivedState
 from ckptstructs.adapters.torch.loading import ModuleLoad, restore_requires_grad
-from ckptstructs.checkpoint import heap
+from ckptstructs.checkpoint import memory
 from ckptstructs.checkpoint.receiving import Batch, Load, as_disk_failure, in_batches
 from ckptstructs.checkpoint.verify import Verification
 from ckptstructs.errors import CheckpointError, ReplacedError
@@ -29,7 +29,7 @@ UNDONE_UP_TO_BYTES = 256 << 20
 
 
 class Loading:
-    """All that a plan pairs and that is not `held` back, in the order of loading."""
+    """Assigns all that a plan pairs and that is not held back, in a safe order."""
 
     def __init__(
         self,
@@ -37,18 +37,18 @@ class Loading:
         plan: Plan,
         live: Walk,
         transfer: Transfer,
-        held: Collection[Node],
+        held_back: Collection[Node],
         modules: Sequence[ModuleLoad],
         blank: Collection[Node] = (),
     ) -> None:
         """`blank` variables have no values to lose, so they need no check beforehand."""
         self._file, self._plan, self._live, self._transfer = file, plan, live, transfer
-        self._held = held
-        changed = {*plan.loads, *plan.states}.difference(held)
+        self._held_back = held_back
+        changed = {*plan.loads, *plan.states}.difference(held_back)
         self._derived = DerivedState(live, plan.active, changed)
         loads = {}
         for ours, saved in plan.loads.items():
-            if ours not in held and (spec := saved[0].spec):
+            if ours not in held_back and (spec := saved[0].spec):
                 if spec.dtype is not ours.dtype:
                     spec = Spec(ours.dtype, spec.shape)
                 variable = live.objects[ours]
@@ -70,7 +70,7 @@ class Loading:
             }
             undone = [load for ours, load in loads.items() if ours not in later]
             streamed = [load for ours, load in loads.items() if ours in later]
-        modules = [module for module in modules if module.changes(held)]
+        modules = [module for module in modules if module.changes(held_back)]
         self._modules = [
             m for m in modules if m.may_not_fit or later.isdisjoint(m.variables)
         ]
@@ -120,22 +120,24 @@ class Loading:
         `confirm` is the last that can have it undone, and `finish` runs at the very end.
         """
         derived, transfer, edits = self._derived, self._transfer, self._live.edits
-        trim = heap.trimmer() if self._streamed else None
+        trim = memory.trimmer() if self._streamed else None
         edits.on_undo = undo.callback
         undo.callback(derived.recompute_quietly)
         for module in self._modules:
-            undo.callback(module.keep())
+            undo.callback(module.snapshot())
         for batch in self._undone:
-            undo.callback(transfer.keep(batch.variables))
+            undo.callback(transfer.snapshot(batch.variables))
             batch.assign()
         if self._live.is_of_a_run:
-            restore_requires_grad(self._live, self._plan, self._held, undo.callback)
+            restore_requires_grad(
+                self._live, self._plan, self._held_back, undo.callback
+            )
         verified.plain.apply()
         for node, stored in verified.stored.items():
-            if node in self._held:
+            if node in self._held_back:
                 continue
             state = self._live.states[node]
-            undo.callback(state.keep(transfer.session))
+            undo.callback(state.snapshot(transfer.session))
             try:
                 with as_disk_failure(self._file):
                     state.write(stored, transfer.session)
@@ -147,7 +149,7 @@ class Loading:
         derived.recompute()
         derived.refresh_traces()
         confirm()
-        with interrupts.held():
+        with interrupts.deferred():
             edits.on_undo = None
             undo.pop_all()
             interrupt = self._stream(trim) if trim else None
@@ -184,7 +186,7 @@ class Loading:
 
 
 def _partly_done(file: WeightsFile, error: BaseException) -> BaseException:
-    """The same kind of error, with the state that it leaves the root in."""
+    """An error of the same kind, which also says what state the root is left in."""
     cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
     message = (
         f"The load of {file.name} is partly done: {cause.rstrip('.')}. The root now "

@@ -5,13 +5,13 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 import numpy as np
 
 from ckptstructs.exchange import copying
-from ckptstructs.formats.bundle import commit, decode, location
+from ckptstructs.formats.bundle import commit, decode, prefixes
 from ckptstructs.formats.bundle.writer import Tensor
 from ckptstructs.formats.weights_file import FileGraph, WeightsFile
 from ckptstructs.graph import dtypes
 from ckptstructs.graph.dtypes import Array, Spec
-from ckptstructs.storage import places
-from ckptstructs.storage.places import Place
+from ckptstructs.storage import locations
+from ckptstructs.storage.locations import Location
 
 
 class CapturedFile(WeightsFile):
@@ -43,16 +43,20 @@ class CapturedFile(WeightsFile):
 
 
 def write(
-    place: Place, file: CapturedFile, confirm: Callable[[], object], *, durable: bool
+    location: Location,
+    file: CapturedFile,
+    confirm: Callable[[], object],
+    *,
+    durable: bool,
 ) -> None:
-    """`confirm` raises if the root has changed since it was captured."""
+    """Writes a captured root. `confirm` raises if that has changed since it was captured."""
 
     def values(keys: Sequence[str]) -> Iterator[Array]:
         yield from map(file.arrays.__getitem__, keys)
         confirm()
 
-    copying.copy(file, place, values, durable=durable)
-    if places.is_file(
-        location.index_of(place)
+    copying.copy(file, location, values, durable=durable)
+    if locations.is_file(
+        prefixes.index_of(location)
     ):  # Version 2 took the name for a prefix.
-        commit.remove(place, places.names_in(place.parent))
+        commit.remove(location, locations.names_in(location.parent))

@@ -8,7 +8,7 @@ from ckptstructs.adapters.keras.layer_nodes import LAYERS, models_in
 from ckptstructs.adapters.keras.optimizer_nodes import OPTIMIZERS
 from ckptstructs.graph import keras_names
 from ckptstructs.graph.nodes import Node, OptimizerNode
-from ckptstructs.graph.traversal import ancestors, reach
+from ckptstructs.graph.traversal import ancestors, reachable
 from ckptstructs.live.leaves import Action
 from ckptstructs.live.transfer import Transfer
 from ckptstructs.live.walk import Walk
@@ -44,7 +44,7 @@ def needed(
 ) -> Iterator[tuple[Any, list[Any]]]:
     """Each of these optimizers that the file has state for, with what it will train."""
     models = [model for model in models_in(live) if model.built]
-    active = set(reach(live.root, match.skipped))
+    active = set(reachable(live.root, match.skipped))
     for node in filter(active.__contains__, unbuilt):
         partners = match.partners.get(node, [])
         theirs = next((t for t in partners if getattr(t, "is_built", True)), None)
@@ -68,7 +68,7 @@ def _with_slots(theirs: Node, live: Walk, match: Match) -> set[Any]:
     """The identities of the variables that an optimizer, or one inside it, has slots for."""
     return {
         variables.identity(live.objects[ours])
-        for optimizer in _optimizers_among(reach(theirs))
+        for optimizer in _optimizers_among(reachable(theirs))
         for _, variable in optimizer.slots
         for ours in match.partners.get(variable, ())
     }
@@ -79,7 +79,7 @@ def _tells_what_it_trained(theirs: Node) -> bool:
 
     One without slots does not, and nor does one whose slots could not be tied.
     """
-    if inner := _optimizers_among(reach(theirs)[1:]):
+    if inner := _optimizers_among(reachable(theirs)[1:]):
         return all(map(_tells_what_it_trained, inner))
     lists = [child.children for child in theirs.children.values()]
     has_slots = isinstance(theirs, OptimizerNode) and bool(theirs.slots)
@@ -151,14 +151,14 @@ def _are_copies(slots: list[tuple[Node, Node]], live: Walk, transfer: Transfer) 
     A weight that is all zeros does not tell, since most slots start at zero.
     """
     for pair in slots:
-        weights, copies = (_held_here(live.objects[node], transfer) for node in pair)
+        weights, copies = (_local_shards(live.objects[node], transfer) for node in pair)
         for weight, slot in zip(weights, copies, strict=False):
             if weight.any():
                 return bool(weight.shape == slot.shape and (weight == slot).all())
     return False
 
 
-def _held_here(variable: Any, transfer: Transfer) -> list[Any]:
-    if spread := transfer.sharded(variable):
-        return spread.read_regions(variable, list(spread.share(variable)))
+def _local_shards(variable: Any, transfer: Transfer) -> list[Any]:
+    if backend := transfer.sharded(variable):
+        return backend.read_regions(variable, list(backend.share(variable)))
     return transfer.read([variable])

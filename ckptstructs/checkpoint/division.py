@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ckptstructs import threads
-from ckptstructs.distributed.teams import Talk
+from ckptstructs.distributed.teams import Rendezvous
 from ckptstructs.errors import CheckpointError
 from ckptstructs.formats.bundle import strings
 from ckptstructs.formats.bundle.wire import crc
@@ -29,7 +29,7 @@ _JOINED_BELOW_BYTES = 4 << 20
 
 @dataclasses.dataclass
 class Division:
-    """This process's part.
+    """The part of a checkpoint that this process writes.
 
     Attributes:
         whole: The nodes that it writes.
@@ -49,7 +49,7 @@ def divide(
     at_hand: Mapping[Node, Arrays],
     live: Walk,
     transfer: Transfer,
-    talk: Talk,
+    rendezvous: Rendezvous,
 ) -> Division:
     """Agrees with the other processes on what each one writes.
 
@@ -57,57 +57,57 @@ def divide(
     """
     nodes = sorted(keys, key=keys.__getitem__)
     variables = [n for n in nodes if isinstance(n, VariableNode) and n not in at_hand]
-    spread = {n: how for n in variables if (how := transfer.sharded(live.objects[n]))}
-    copies = [node for node in variables if node not in spread]
+    sharded = {n: how for n in variables if (how := transfer.sharded(live.objects[n]))}
+    copies = [node for node in variables if node not in sharded]
     sums = {node: _checksum(arrays.items()) for node, arrays in at_hand.items()}
     for batch in threads.batches([node.size for node in copies]):
         arrays = transfer.read([live.objects[node] for node in copies[batch]])
         sums.update(
             zip(copies[batch], (_checksum([("", a)]) for a in arrays), strict=True)
         )
-    outline = crc(repr([(keys[n], n in spread) for n in nodes]).encode())
-    numbers = talk.meet([outline, [sums.get(n) for n in nodes]], _compare)
+    outline = crc(repr([(keys[n], n in sharded) for n in nodes]).encode())
+    numbers = rendezvous.meet([outline, [sums.get(n) for n in nodes]], _compare)
     found = Division(differing={nodes[number] for number in numbers})
-    shares = _shares(spread, keys, live, talk)
-    found.whole = found.differing | {n for n in at_hand if talk.is_chief}
-    everyone, loads = tuple(range(talk.size)), dict[tuple[int, ...], list[int]]()
+    shares = _shares(sharded, keys, live, rendezvous)
+    found.whole = found.differing | {n for n in at_hand if rendezvous.is_chief}
+    everyone, loads = tuple(range(rendezvous.size)), dict[tuple[int, ...], list[int]]()
 
     def is_mine(holders: tuple[int, ...], size: int) -> bool:
-        """All of these holders are asked the same in the same order, and so agree."""
+        """Whether this process writes a value. All holders ask in one order, and so agree."""
         load = loads.setdefault(holders, [0] * len(holders))
         lightest = load.index(min(load))
         load[lightest] += size
-        return holders[lightest] == talk.rank
+        return holders[lightest] == rendezvous.rank
 
     for node in sorted(variables, key=lambda node: -node.size):
-        if node in spread:
-            for holders, held in _slices_in(shares[node], node.dtype.width):
-                if is_mine(holders, sum(map(regions.count, held)) * node.dtype.width):
-                    found.slices.append((node, held))
+        if node in sharded:
+            for holders, shards in _slices_in(shares[node], node.dtype.width):
+                if is_mine(holders, sum(map(regions.count, shards)) * node.dtype.width):
+                    found.slices.append((node, shards))
         elif node not in found.differing and is_mine(everyone, node.size):
             found.whole.add(node)
     return found
 
 
 def _shares(
-    spread: Mapping[VariableNode, ShardedBackend],
+    sharded: Mapping[VariableNode, ShardedBackend],
     keys: Mapping[LeafNode, str],
     live: Walk,
-    talk: Talk,
+    rendezvous: Rendezvous,
 ) -> dict[Node, Share]:
     """What this process holds of each sharded variable, and who else does."""
     shares: dict[Node, Share] = {
-        n: how.share(live.objects[n]) for n, how in spread.items()
+        n: how.share(live.objects[n]) for n, how in sharded.items()
     }
     unsure = [
-        n for n, how in spread.items() if not how.knows_all_holders(live.objects[n])
+        n for n, how in sharded.items() if not how.knows_all_holders(live.objects[n])
     ]
     own = {}
     for node in unsure:
         for region in shares[node]:
-            [part] = spread[node].read_regions(live.objects[node], [region])
+            [part] = sharded[node].read_regions(live.objects[node], [region])
             own[f"{region} of {keys[node]}"] = node.path, _checksum([("", part)])
-    holders = talk.meet(own, _holders) if spread else {}
+    holders = rendezvous.meet(own, _holders) if sharded else {}
     for node in unsure:
         shares[node] = {r: tuple(holders[f"{r} of {keys[node]}"]) for r in shares[node]}
     return shares
@@ -155,9 +155,11 @@ def _slices_in(
     by_holders: dict[tuple[int, ...], list[Region]] = {}
     for region, holders in share.items():
         by_holders.setdefault(holders, []).append(region)
-    for holders, held in by_holders.items():
-        is_box = sum(map(regions.count, held)) == regions.count(regions.around(held))
-        if is_box and regions.count(held[0]) * width < _JOINED_BELOW_BYTES:
-            yield holders, held
+    for holders, shards in by_holders.items():
+        is_box = sum(map(regions.count, shards)) == regions.count(
+            regions.around(shards)
+        )
+        if is_box and regions.count(shards[0]) * width < _JOINED_BELOW_BYTES:
+            yield holders, shards
         else:
-            yield from ((holders, [region]) for region in held)
+            yield from ((holders, [region]) for region in shards)

@@ -11,20 +11,20 @@ from ckptstructs import threads
 from ckptstructs.adapters import workers
 from ckptstructs.adapters.keras import frozen
 from ckptstructs.adapters.keras.variables import transfer_for
-from ckptstructs.distributed.teams import Talk
+from ckptstructs.distributed.teams import Rendezvous
 from ckptstructs.formats.bundle.wire import crc
 from ckptstructs.formats.weights_file import WeightsFile
 from ckptstructs.graph import dtypes, regions
 from ckptstructs.graph.dtypes import Shape, Spec
 from ckptstructs.graph.nodes import LeftOutNode, Node, VariableNode
-from ckptstructs.graph.traversal import reach
+from ckptstructs.graph.traversal import reachable
 from ckptstructs.live.sharded import ShardedBackend
 from ckptstructs.live.transfer import Transfer
 from ckptstructs.live.walk import Walk
 
 
 def left_out(
-    nodes: list[Node], live: Walk, transfer: Transfer, talk: Talk
+    nodes: list[Node], live: Walk, transfer: Transfer, rendezvous: Rendezvous
 ) -> dict[Node, LeftOutNode]:
     """What a file notes of each frozen weight among `nodes`."""
     fixed = frozen.unchanging(live)
@@ -33,7 +33,7 @@ def left_out(
         for n in nodes
         if n in fixed and isinstance(n, VariableNode) and n.dtype.is_number
     ]
-    return dict(zip(weights, _noted(weights, live, transfer, talk), strict=True))
+    return dict(zip(weights, _noted(weights, live, transfer, rendezvous), strict=True))
 
 
 class Base:
@@ -61,7 +61,7 @@ class Base:
 
     def follow(self, step: WeightsFile | None) -> None:
         """Goes by a step that another process, or another `fit`, has saved."""
-        found = reach(step.graph().root) if step else []
+        found = reachable(step.graph().root) if step else []
         nodes = [node for node in found if isinstance(node, LeftOutNode)]
         # Not by path, since that may have names that Keras made up.
         self._of_older_step = {(node.spec, node.checksum) for node in nodes}
@@ -71,9 +71,9 @@ class Base:
         found: Mapping[Node, LeftOutNode],
         live: Walk,
         transfer: Transfer,
-        talk: Talk,
+        rendezvous: Rendezvous,
     ) -> dict[Node, LeftOutNode]:
-        """Those of the frozen weights that the run has never changed, in any process."""
+        """The frozen weights that the run has never changed, in any process."""
 
         def is_same(node: Node, noted: LeftOutNode) -> bool:
             if self._of_last_step is not None:
@@ -85,7 +85,9 @@ class Base:
                 own = _own_checksum(cast(VariableNode, node), live, transfer)
             return self._at_start.get(node.path) == own
 
-        verdicts = talk.meet([is_same(*pair) for pair in found.items()], _unanimous)
+        verdicts = rendezvous.meet(
+            [is_same(*pair) for pair in found.items()], _unanimous
+        )
         same = dict(itertools.compress(found.items(), verdicts))
         self._of_last_step = {n.path: (o.spec, o.checksum) for n, o in same.items()}
         return same
@@ -106,7 +108,7 @@ def differing(
     bases: Mapping[VariableNode, LeftOutNode],
     live: Walk,
     transfer: Transfer,
-    talk: Talk,
+    rendezvous: Rendezvous,
 ) -> list[VariableNode]:
     """The live weights that are not the ones that the file left out."""
     alike = [
@@ -116,22 +118,29 @@ def differing(
     ]
     same = {
         node
-        for node, found in zip(alike, _noted(alike, live, transfer, talk), strict=True)
+        for node, found in zip(
+            alike, _noted(alike, live, transfer, rendezvous), strict=True
+        )
         if (found.spec, found.checksum) == (bases[node].spec, bases[node].checksum)
     }
     return [node for node in bases if node not in same]
 
 
 def _noted(
-    weights: list[VariableNode], live: Walk, transfer: Transfer, talk: Talk
+    weights: list[VariableNode], live: Walk, transfer: Transfer, rendezvous: Rendezvous
 ) -> list[LeftOutNode]:
-    spread = [n for n in weights if talk.size > 1 and transfer.sharded(live.objects[n])]
+    sharded = [
+        n for n in weights if rendezvous.size > 1 and transfer.sharded(live.objects[n])
+    ]
     found: dict[Node, LeftOutNode] = {}
-    if spread:
+    if sharded:
         parts = [
-            _own_part(node, live.objects[node], transfer, talk.rank) for node in spread
+            _own_part(node, live.objects[node], transfer, rendezvous.rank)
+            for node in sharded
         ]
-        for node, checksum in zip(spread, talk.meet(parts, _combined), strict=True):
+        for node, checksum in zip(
+            sharded, rendezvous.meet(parts, _combined), strict=True
+        ):
             spec = Spec(node.dtype, cast(Shape, node.shape))
             found[node] = LeftOutNode(spec, checksum ^ _of_zeros(spec))
     whole = [node for node in weights if node not in found]
@@ -151,10 +160,10 @@ def _own_part(node: VariableNode, variable: Any, transfer: Transfer, rank: int) 
     backend = cast(ShardedBackend, transfer.sharded(variable))
     spec = Spec(node.dtype, cast(Shape, node.shape))
     share = backend.share(variable)
-    held = [region for region, holders in share.items() if holders[0] == rank]
-    if not held:
+    shards = [region for region, holders in share.items() if holders[0] == rank]
+    if not shards:
         return 0
-    array = backend.joined(variable, held, regions.whole(spec.shape))
+    array = backend.joined(variable, shards, regions.whole(spec.shape))
     return crc(dtypes.bytes_of(array).data) ^ _of_zeros(spec)
 
 

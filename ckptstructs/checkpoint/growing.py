@@ -15,7 +15,7 @@ from ckptstructs.graph import keras_names, lookup, paths, regions
 from ckptstructs.graph.dtypes import Array, Shape, Spec
 from ckptstructs.graph.nodes import Node, OptimizerNode, StoredNode, VariableNode
 from ckptstructs.graph.regions import Region
-from ckptstructs.graph.traversal import ancestors, reach
+from ckptstructs.graph.traversal import ancestors, reachable
 from ckptstructs.live.states import Stored
 from ckptstructs.live.transfer import Transfer
 from ckptstructs.live.walk import Walk
@@ -70,7 +70,7 @@ class Growth:
             self._rules.items(), key=lambda rule: bool(rule[1])
         ):
             for top in lookup.skipped(live.root, [selector], "the root", "grow"):
-                under = reach(top, optimizers, unfolded=plan.match.unfolded)
+                under = reachable(top, optimizers, unfolded=plan.match.unfolded)
                 follows |= dict.fromkeys(plan.loads.keys() & set(under), path)
         tokens = {
             p: self._tokens(n, plan) for p, n in lookups(self._rules, live).items()
@@ -92,12 +92,12 @@ class Growth:
         return grown
 
     def _tokens(self, node: Node, plan: Plan) -> tuple[Tokens, Tokens, Any]:
-        """Those of the file, those of the root, and their layer."""
+        """A lookup's tokens in the file, its tokens in the root, and the layer that holds those."""
         layer = vocabularies.lookup_in(self._live.objects[node])
         new, partners = vocabularies.of_lookup(layer), plan.match.partners
         saved = [
             theirs
-            for state in filter(self._live.states.__contains__, reach(node))
+            for state in filter(self._live.states.__contains__, reachable(node))
             for theirs in partners.get(state, ())
         ]
         found = (

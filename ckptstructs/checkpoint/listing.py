@@ -6,7 +6,7 @@ from ckptstructs.adapters.keras.layer_nodes import LAYERS, METRICS, SEEDS
 from ckptstructs.adapters.keras.optimizer_nodes import OPTIMIZERS
 from ckptstructs.adapters.torch.modules import MODULES
 from ckptstructs.graph.nodes import Node, VariableNode
-from ckptstructs.graph.traversal import reach
+from ckptstructs.graph.traversal import reachable
 from ckptstructs.live.leaves import ArrayLeaf
 from ckptstructs.live.walk import Walk
 
@@ -46,10 +46,10 @@ def named_weights(root: Any) -> dict[str, Any]:
 
 
 def _in_order(live: Walk) -> list[Node]:
-    """Each node comes right before those under it, as in the model's own code."""
+    """A walk's nodes, each right before those under it, as in the model's own code."""
     blocked = live.of(METRICS) + live.of(SEEDS) + live.of(OPTIMIZERS)
     below: dict[Node | None, list[Node]] = {}
-    reached = reach(live.root, blocked)
+    reached = reachable(live.root, blocked)
     known = set(reached)
     for node in reached[1:]:
         above = node.parent if node.parent in known else live.root

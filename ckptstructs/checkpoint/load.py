@@ -17,14 +17,14 @@ from ckptstructs.adapters.keras.variables import transfer_for
 from ckptstructs.adapters.torch.kinds import is_of_transformers, metadata_of
 from ckptstructs.adapters.torch.loading import module_loads
 from ckptstructs.adapters.torch.modules import MODULES
-from ckptstructs.checkpoint import building, collector, frozen_weights
+from ckptstructs.checkpoint import building, frozen_weights, memory
 from ckptstructs.checkpoint.apply import Loading
 from ckptstructs.checkpoint.blanks import Blanks
 from ckptstructs.checkpoint.growing import Growth
 from ckptstructs.checkpoint.options import Grow, LoadOptions
 from ckptstructs.checkpoint.prepare import prepare
 from ckptstructs.checkpoint.verify import Verification
-from ckptstructs.distributed.teams import ALONE, Talk
+from ckptstructs.distributed.teams import ALONE, Rendezvous
 from ckptstructs.errors import ArgumentError, LoadReport, ReplacedError
 from ckptstructs.formats.bundle import object_graph
 from ckptstructs.formats.foreign.arrays import ArraysFile
@@ -42,17 +42,17 @@ from ckptstructs.live.leaves import as_numpy, is_dense_array
 from ckptstructs.matching.explain import cautions, mismatch_error
 from ckptstructs.matching.match import Rename
 from ckptstructs.matching.plan import Bases, Plan
-from ckptstructs.storage import places
+from ckptstructs.storage import locations
 from ckptstructs.storage.store import retried
 
 if TYPE_CHECKING:
     from ckptstructs.checkpoint.with_layout import Layout
 
-Source = places.PathLike | Mapping[str, Any]
+Source = locations.PathLike | Mapping[str, Any]
 _Root = TypeVar("_Root")
 
 
-@collector.paused()
+@memory.collector_paused()
 def load_weights(
     root: Any,
     path: Source,
@@ -156,7 +156,7 @@ def load_into_new(make: Callable[[], _Root], path: Source, **options: Any) -> _R
     try:
         with blanks.putting_off():
             root = make()
-        with collector.paused():
+        with memory.collector_paused():
             _load(root, path, plain, step, layout, blanks, collective=collective)
     except BaseException:
         with contextlib.suppress(Exception):  # The first error is the one to report.
@@ -177,11 +177,13 @@ def _load(
 ) -> LoadReport:
     """Finds the file, and starts again if it is replaced meanwhile."""
     team = workers.together(root, collective=collective)
-    place = "" if isinstance(path, Mapping) else str(path)
+    location = "" if isinstance(path, Mapping) else str(path)
     reports: list[LoadReport] = []
 
-    def load(file: WeightsFile, talk: Talk) -> None:
-        run = partial(load_from, is_of_a_run=False, blanks=blanks, talk=talk)
+    def load(file: WeightsFile, rendezvous: Rendezvous) -> None:
+        run = partial(
+            load_from, is_of_a_run=False, blanks=blanks, rendezvous=rendezvous
+        )
         if layout is None:
             reports.append(run(file, root, options))
             return
@@ -190,24 +192,32 @@ def _load(
         reports.append(with_layout.load(file, root, layout, options, run))
 
     def find_and_load() -> None:
-        with workers.talk_of(team) as talk:
+        with workers.rendezvous_of(team) as rendezvous:
             chosen = as_step(step)
-            if talk.size > 1 and workers.are_apart(talk, root, place, may_share=True):
-                talk = ALONE
+            if rendezvous.size > 1 and workers.are_apart(
+                rendezvous, root, location, may_share=True
+            ):
+                rendezvous = ALONE
             if isinstance(path, Mapping):
-                return load(_as_file(path, chosen), talk)
-            folder = run_at(path) if talk.size > 1 else None
-            if not talk.meet(folder is not None, all) or not folder:
-                return using(path, chosen, partial(load, talk=talk))
-        Choice(folder, chosen).use(lambda file, _, talk: load(file, talk), team)
-        with workers.talk_of(None if reports else team) as talk:
-            return None if reports else using(path, chosen, partial(load, talk=talk))
+                return load(_as_file(path, chosen), rendezvous)
+            folder = run_at(path) if rendezvous.size > 1 else None
+            if not rendezvous.meet(folder is not None, all) or not folder:
+                return using(path, chosen, partial(load, rendezvous=rendezvous))
+        Choice(folder, chosen).use(
+            lambda file, _, rendezvous: load(file, rendezvous), team
+        )
+        with workers.rendezvous_of(None if reports else team) as rendezvous:
+            return (
+                None
+                if reports
+                else using(path, chosen, partial(load, rendezvous=rendezvous))
+            )
 
     retried(find_and_load)
     return reports[0]
 
 
-@collector.paused()
+@memory.collector_paused()
 def load_from(
     file: WeightsFile,
     root: Any,
@@ -218,7 +228,7 @@ def load_from(
     held_back: str | None = None,
     may_separate: bool = False,
     unavailable: Collection[str] = (),
-    talk: Talk = ALONE,
+    rendezvous: Rendezvous = ALONE,
 ) -> LoadReport:
     """Does what `load_weights` does, from a file that is open.
 
@@ -228,7 +238,7 @@ def load_from(
     With `may_separate`, the caller sees to states that are otherwise loaded only together.
     """
     allow_missing, allow_unused = options.allow_missing, options.allow_unused
-    talk.meet(file.fingerprint, partial(_require_one_version, file))
+    rendezvous.meet(file.fingerprint, partial(_require_one_version, file))
     job = workers.job()
     rank, size = (job.rank, job.size) if job else (0, 1)
     savers, differing = file.as_process(rank, size)
@@ -244,7 +254,7 @@ def load_from(
         def other_bases(bases: Bases) -> list[VariableNode]:
             if blanks and bases:
                 blanks.initialise(live, bases)
-            return frozen_weights.differing(bases, live, transfer, talk)
+            return frozen_weights.differing(bases, live, transfer, rendezvous)
 
         plan = Plan(
             match,
@@ -273,12 +283,12 @@ def load_from(
         if not fits():
             raise misfit()
 
-        held = plan.only_under(held_back) if held_back else set()
-        verified = Verification(file, plan, live, transfer, held, modules)
+        only_checked = plan.only_under(held_back) if held_back else set()
+        verified = Verification(file, plan, live, transfer, only_checked, modules)
         verified.choose_arrays_to_fill()
         whole = plan.loads.keys() - growth.placements.keys()
         blank = blanks.initialise_all_but(live, whole) if blanks else set()
-        loading = Loading(file, plan, live, transfer, held, modules, blank)
+        loading = Loading(file, plan, live, transfer, only_checked, modules, blank)
         verified.check_bytes(loading.memory_for_first_pass(), but=blank)
         verified.check_values()
         verified.check_other_processes(differing, savers, size)
@@ -290,12 +300,12 @@ def load_from(
         if blanks:
             blanks.hand_over(live, blank)
             loading.fill_blanks()
-        talk.meet()
+        rendezvous.meet()
 
         def confirm() -> None:
             if any(module.may_not_fit for module in modules) and not fits():
                 raise misfit()
-            talk.meet()  # So that a failure in one process is undone in all.
+            rendezvous.meet()  # So that a failure in one process is undone in all.
 
         try:
             finish = building.slot_starter(built, live, plan, transfer, blank)
@@ -303,10 +313,10 @@ def load_from(
         except DoesNotFitError:  # Only a layer's own code could tell.
             raise misfit() from None
     except BaseException:
-        with interrupts.held():
+        with interrupts.deferred():
             undo.close()
         raise
-    talk.meet()
+    rendezvous.meet()
     return plan.report(failed=False, removed=verified.plain.removed)
 
 
@@ -316,7 +326,7 @@ def _require_one_version(file: WeightsFile, fingerprints: list[int]) -> None:
         raise ReplacedError(errno.ENOENT, message, file.name)
 
 
-def object_metadata(path: places.PathLike) -> Any:
+def object_metadata(path: locations.PathLike) -> Any:
     """Returns a checkpoint's `CheckpointableObjectGraph`, without loading any weight.
 
     That class is TensorFlow's own, so this needs TensorFlow.

@@ -22,7 +22,7 @@ from ckptstructs.matching.plan import Plan
 
 
 class Prepared(NamedTuple):
-    """`built` has the optimizers that this load has built."""
+    """Both graphs of a load, their match, and the optimizers that the load has `built`."""
 
     live: Walk
     saved: FileGraph
@@ -74,7 +74,7 @@ def prepare(
                 break
     built = []
     for optimizer, trained in building.needed(live, survey, unbuilt) if unbuilt else ():
-        undo.callback(optimizers.keep(optimizer))
+        undo.callback(optimizers.snapshot(optimizer))
         with making():
             optimizers.build(optimizer, trained, transfer.session)
         built.append(optimizer)

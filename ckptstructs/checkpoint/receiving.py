@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ckptstructs import threads
-from ckptstructs.checkpoint import heap
+from ckptstructs.checkpoint import memory
 from ckptstructs.errors import CorruptCheckpointError
 from ckptstructs.formats.weights_file import WeightsFile
 from ckptstructs.graph import casts, regions
@@ -21,7 +21,7 @@ class Load(NamedTuple):
     variable: object
     key: str
     spec: Spec  # The stored shape, in the variable's type.
-    spread: ShardedBackend | None
+    backend: ShardedBackend | None
 
 
 class Batch:
@@ -32,8 +32,8 @@ class Batch:
     ) -> None:
         self.variables = [load.variable for load in loads]
         self._file, self._transfer = file, transfer
-        self._whole = [load for load in loads if not load.spread]
-        self._spread = [(load, load.spread) for load in loads if load.spread]
+        self._whole = [load for load in loads if not load.backend]
+        self._sharded = [(load, load.backend) for load in loads if load.backend]
         # The memory that the first pass reads into, and what that leaves unfilled.
         self._early: tuple[Incoming, list[tuple[Load, Array]]] | None = None
 
@@ -56,7 +56,7 @@ class Batch:
             self.assign_unchecked()
 
     def assign_unchecked(self) -> None:
-        """For bytes that no first pass has read. Damage leaves some variables filled."""
+        """Assigns bytes that no first pass has read. Damage leaves some variables filled."""
         self._assign_whole()
         self._assign_shares()
 
@@ -65,7 +65,7 @@ class Batch:
         incoming = self._transfer.receive(
             variables, [load.spec for load in self._whole]
         )
-        heap.prefer_huge_pages(incoming.arrays)
+        memory.prefer_huge_pages(incoming.arrays)
         return incoming
 
     def _assign_whole(self) -> None:
@@ -87,14 +87,14 @@ class Batch:
 
     def _assign_shares(self) -> None:
         file, wanted, assigns = self._file, [], []
-        for (variable, key, spec, _), spread in self._spread:
-            held = list(spread.share(variable))
-            arrays, assign = spread.receive_share(variable)
+        for (variable, key, spec, _), backend in self._sharded:
+            shards = list(backend.share(variable))
+            arrays, assign = backend.receive_share(variable)
             assigns.append(assign)
             if file.tensors[key].dtype is spec.dtype:
-                wanted += [(key, *both) for both in zip(held, arrays, strict=True)]
+                wanted += [(key, *both) for both in zip(shards, arrays, strict=True)]
                 continue
-            stored = read_regions(file, key, held)
+            stored = read_regions(file, key, shards)
             for array, values in zip(arrays, stored, strict=True):
                 array[...] = casts.cast(values, spec.dtype.numpy)
         file.read_regions(wanted)
@@ -103,13 +103,13 @@ class Batch:
 
 
 def read_regions(
-    file: WeightsFile, key: str, held: Sequence[Region] | None
+    file: WeightsFile, key: str, shards: Sequence[Region] | None
 ) -> list[Array]:
     """Reads regions of a tensor, in the stored type. None stands for the whole tensor."""
-    if held is None:
+    if shards is None:
         return [file.read(key)]
     dtype = file.tensors[key].dtype
-    wanted = [(key, r, Spec(dtype, regions.shape_of(r)).empty()) for r in held]
+    wanted = [(key, r, Spec(dtype, regions.shape_of(r)).empty()) for r in shards]
     file.read_regions(wanted)
     return [array for _, _, array in wanted]
 
@@ -120,10 +120,10 @@ def in_batches(loads: list[Load], file: WeightsFile, transfer: Transfer) -> list
 
 
 def _size_in_a_batch(load: Load) -> int:
-    variable, _, spec, spread = load
-    if not spread:
+    variable, _, spec, backend = load
+    if not backend:
         return spec.size
-    size = sum(map(regions.count, spread.share(variable))) * spec.dtype.width
+    size = sum(map(regions.count, backend.share(variable))) * spec.dtype.width
     # More than its share, so that a batch's memory falls as processes are added.
     return min(spec.size, 4 * size)
 

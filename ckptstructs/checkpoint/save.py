@@ -11,10 +11,10 @@ from ckptstructs.adapters.keras import active
 from ckptstructs.adapters.keras.classes import is_layer
 from ckptstructs.adapters.keras.layer_nodes import LAYERS
 from ckptstructs.adapters.keras.variables import transfer_for
-from ckptstructs.checkpoint import collector, division, frozen_weights, watching
-from ckptstructs.distributed.teams import ALONE, Talk
+from ckptstructs.checkpoint import division, frozen_weights, memory, watching
+from ckptstructs.distributed.teams import ALONE, Rendezvous
 from ckptstructs.errors import ArgumentError, CheckpointError
-from ckptstructs.formats.bundle import commit, location
+from ckptstructs.formats.bundle import commit, prefixes
 from ckptstructs.formats.bundle.encode import Encoding
 from ckptstructs.formats.bundle.keys import PROCESSES_KEY, of_process
 from ckptstructs.formats.bundle.writer import Tensor
@@ -30,7 +30,7 @@ from ckptstructs.live.sharded import ShardedBackend
 from ckptstructs.live.transfer import Transfer
 from ckptstructs.live.walk import Walk
 from ckptstructs.matching.explain import HOW_TO_BUILD
-from ckptstructs.storage import places
+from ckptstructs.storage import locations
 
 if TYPE_CHECKING:
     from ckptstructs.checkpoint.with_layout import Layout
@@ -39,10 +39,10 @@ if TYPE_CHECKING:
 _Slice = tuple[str, VariableNode, list[Region]]
 
 
-@collector.paused()
+@memory.collector_paused()
 def save_weights(
     root: Any,
-    path: places.PathLike,
+    path: locations.PathLike,
     *,
     layout: "Layout | None" = None,
     skip: Selector | Iterable[Selector] = (),
@@ -79,17 +79,21 @@ def save_weights(
             changed by another thread meanwhile. The old checkpoint is kept.
         OSError: The files cannot be written. The old checkpoint is kept.
     """
-    with workers.talk_of(workers.together(root, collective=collective)) as talk:
-        prefix = location.prefix_to_write(path)
-        if talk.size > 1 and workers.are_apart(talk, root, str(prefix.absolute())):
-            talk = ALONE
+    with workers.rendezvous_of(
+        workers.together(root, collective=collective)
+    ) as rendezvous:
+        prefix = prefixes.prefix_to_write(path)
+        if rendezvous.size > 1 and workers.are_apart(
+            rendezvous, root, str(prefix.absolute())
+        ):
+            rendezvous = ALONE
         if layout is not None or prefix.suffix.lower() == ".safetensors":
-            if talk.size > 1 and workers.together(root, collective=False):
+            if rendezvous.size > 1 and workers.together(root, collective=False):
                 raise ArgumentError(
                     "Several processes cannot write one safetensors file. Save a "
                     f"checkpoint, and then run: ckptstructs convert THAT {prefix}"
                 )
-            if talk.is_chief and layout is not None:
+            if rendezvous.is_chief and layout is not None:
                 from ckptstructs.checkpoint import with_layout
 
                 if skip_frozen:
@@ -99,26 +103,32 @@ def save_weights(
                 with_layout.save(
                     root, prefix, layout, lookup.as_selectors(skip), durable=fsync
                 )
-            elif talk.is_chief:
+            elif rendezvous.is_chief:
                 _save_as_safetensors(
                     capture(root, skip, session, skip_frozen=skip_frozen), prefix, fsync
                 )
-            talk.meet()
+            rendezvous.meet()
             return str(prefix)
-        captured = capture(root, skip, session, skip_frozen=skip_frozen, talk=talk)
+        captured = capture(
+            root, skip, session, skip_frozen=skip_frozen, rendezvous=rendezvous
+        )
         batches, sizes, texts = captured.batches, captured.sizes, captured.texts
-        commit.write(prefix, batches, sizes, texts, durable=fsync, talk=talk)
-        talk.meet()
+        commit.write(
+            prefix, batches, sizes, texts, durable=fsync, rendezvous=rendezvous
+        )
+        rendezvous.meet()
     return str(prefix)
 
 
-def _save_as_safetensors(captured: "Capture", place: places.Place, fsync: bool) -> None:
+def _save_as_safetensors(
+    captured: "Capture", location: locations.Location, fsync: bool
+) -> None:
     # Here, since that format's library is slow to import.
     from ckptstructs.checkpoint import as_safetensors
 
     tensors = [tensor for batch in captured.batches for tensor in batch]
     file = as_safetensors.CapturedFile(tensors, captured.texts)
-    as_safetensors.write(place, file, captured.confirm, durable=fsync)
+    as_safetensors.write(location, file, captured.confirm, durable=fsync)
 
 
 @dataclasses.dataclass
@@ -146,7 +156,7 @@ class RunHooks(NamedTuple):
     settings: Callable[[Walk], Settings]
 
 
-@collector.paused()
+@memory.collector_paused()
 def capture(
     root: Any,
     skip: Selector | Iterable[Selector] = (),
@@ -154,13 +164,13 @@ def capture(
     *,
     skip_frozen: bool = False,
     run: RunHooks | None = None,
-    talk: Talk = ALONE,
+    rendezvous: Rendezvous = ALONE,
 ) -> Capture:
     is_of_a_run = run is not None
-    live = Walk(root, is_joint=talk.size > 1, is_of_a_run=is_of_a_run).finish()
+    live = Walk(root, is_joint=rendezvous.size > 1, is_of_a_run=is_of_a_run).finish()
     skipped = lookup.skipped(live.root, lookup.as_selectors(skip), "the root")
     unfolded = traversal.folded_around(skipped)
-    nodes = traversal.reach(live.root, skipped, unfolded=unfolded)
+    nodes = traversal.reachable(live.root, skipped, unfolded=unfolded)
     variables = [node for node in nodes if isinstance(node, VariableNode)]
     transfer = transfer_for(map(live.objects.__getitem__, variables), session)
     for node, reason in live.separated(set(nodes)) if live.inseparable else ():
@@ -173,13 +183,15 @@ def capture(
         live, [n for n in nodes if n not in unfolded], transfer.session
     )
     left_out = (
-        frozen_weights.left_out(nodes, live, transfer, talk) if skip_frozen else {}
+        frozen_weights.left_out(nodes, live, transfer, rendezvous)
+        if skip_frozen
+        else {}
     )
     if run and skip_frozen:
-        left_out = run.base.unchanged(left_out, live, transfer, talk)
+        left_out = run.base.unchanged(left_out, live, transfer, rendezvous)
     encoding = Encoding(nodes, active.generation_in_use(), left_out, unfolded)
     keys, texts = (
-        encoding.keys | _take_out_spread(at_hand, encoding.keys, live),
+        encoding.keys | _take_out_sharded(at_hand, encoding.keys, live),
         encoding.texts(),
     )
     variables = [node for node in keys if isinstance(node, VariableNode)]
@@ -188,13 +200,13 @@ def capture(
     at_hand |= {node: {"": array} for node, array in zip(jointly, arrays, strict=True)}
 
     slices: list[_Slice] = []
-    if talk.size > 1:
-        own = division.divide(keys, at_hand, live, transfer, talk)
-        texts |= _of_processes(own.differing, keys, at_hand, talk.size)
-        slices = [(keys[node], node, held) for node, held in own.slices]
+    if rendezvous.size > 1:
+        own = division.divide(keys, at_hand, live, transfer, rendezvous)
+        texts |= _of_processes(own.differing, keys, at_hand, rendezvous.size)
+        slices = [(keys[node], node, shards) for node, shards in own.slices]
         keys = {
-            node: of_process(talk.rank, key)
-            if talk.rank and node in own.differing
+            node: of_process(rendezvous.rank, key)
+            if rendezvous.rank and node in own.differing
             else key
             for node, key in keys.items()
             if node in own.whole
@@ -208,7 +220,7 @@ def capture(
     later = [node for node in variables if node in keys and node not in at_hand]
     sizes = [node.size for node in later]
     slice_sizes = [
-        sum(map(regions.count, held)) * n.dtype.width for _, n, held in slices
+        sum(map(regions.count, shards)) * n.dtype.width for _, n, shards in slices
     ]
 
     def read(some: list[VariableNode]) -> list[Tensor]:
@@ -233,19 +245,19 @@ def capture(
     return Capture(batches(), all_sizes, texts, floats, writes.raise_if_changed)
 
 
-def _take_out_spread(
+def _take_out_sharded(
     at_hand: dict[Node, Arrays], keys: Mapping[LeafNode, str], live: Walk
 ) -> dict[LeafNode, str]:
     """Makes a variable of each array in an object's state that lies across processes."""
     found: dict[LeafNode, str] = {}
     for node in filter(keys.__contains__, live.states):
         arrays: Mapping[str, Any] = at_hand[node]
-        spread = {suffix: a for suffix, a in arrays.items() if type(a) is ArrayLeaf}
-        for suffix, leaf in spread.items():
+        sharded = {suffix: a for suffix, a in arrays.items() if type(a) is ArrayLeaf}
+        for suffix, leaf in sharded.items():
             variable = leaf.node(live)
             variable.path = node.path + suffix
             found[variable] = keys[cast(LeafNode, node)] + suffix
-        at_hand[node] = {s: array for s, array in arrays.items() if s not in spread}
+        at_hand[node] = {s: array for s, array in arrays.items() if s not in sharded}
     return found
 
 
@@ -254,11 +266,13 @@ def _type_of(node: Node, array: Array) -> DType:
 
 
 def _read_slice(wanted: _Slice, live: Walk, transfer: Transfer) -> Tensor:
-    key, node, held = wanted
+    key, node, shards = wanted
     variable = live.objects[node]
-    box = regions.around(held)
+    box = regions.around(shards)
     shape = cast(Shape, node.shape)
-    array = cast(ShardedBackend, transfer.sharded(variable)).joined(variable, held, box)
+    array = cast(ShardedBackend, transfer.sharded(variable)).joined(
+        variable, shards, box
+    )
     return Tensor(
         key, node.dtype, array, None if array.shape == shape else (box, shape)
     )
@@ -312,7 +326,9 @@ def _refuse_if_unbuilt(live: Walk, nodes: list[Node]) -> None:
         if is_layer(live.objects[top]) and not live.objects[top].built and top in nodes:
             # Neither a model that is only called through its parts nor one with a
             # spare layer ever counts as built, so look for a layer that has weights.
-            inner = [n for n in traversal.reach(top)[1:] if live.handler(n) is LAYERS]
+            inner = [
+                n for n in traversal.reachable(top)[1:] if live.handler(n) is LAYERS
+            ]
             if not any(map(traversal.holds_weights, inner or [top])):
                 raise CheckpointError(
                     f"Cannot save {top.shown}: it is not built. {HOW_TO_BUILD}"

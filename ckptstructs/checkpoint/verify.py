@@ -29,7 +29,7 @@ class Verification:
     """Adds to a plan's mismatches what the file's values show. It changes no live object.
 
     Attributes:
-        plain: The edits for the root's plain data, but for what is `held` back.
+        plain: The edits for the root's plain data, but for what is `held_back` back.
         stored: What the file has for each state that is loaded.
     """
 
@@ -39,7 +39,7 @@ class Verification:
         plan: Plan,
         live: Walk,
         transfer: Transfer,
-        held: Collection[Node],
+        held_back: Collection[Node],
         modules: Sequence[ModuleLoad],
     ) -> None:
         self._file, self._plan, self._live, self._transfer = file, plan, live, transfer
@@ -49,7 +49,7 @@ class Verification:
             node: resize.theirs for node, resize in plan.structures.items()
         }
         self.plain, self._only_checked = PlainLoad(live, kept), PlainLoad(live, kept)
-        self._held, self._modules = held, modules
+        self._held_back, self._modules = held_back, modules
         self._of_the_first: str | None = None
         self.stored = {
             node: self._stored(plan.states[node][0])
@@ -63,7 +63,7 @@ class Verification:
         return stored
 
     def _plain_for(self, node: Node) -> PlainLoad:
-        return self._only_checked if node in self._held else self.plain
+        return self._only_checked if node in self._held_back else self.plain
 
     def _share_of(self, node: Node) -> list[Region] | None:
         variable = self._live.objects[node]
@@ -80,11 +80,15 @@ class Verification:
                 if leaf.slot:
                     leaves[node] = leaf
         sharers: dict[Hashable, dict[Node, Any]] = defaultdict(dict)
-        for held in live.nodes if leaves else ():
-            is_variable = type(held) is VariableNode
-            array = getattr(live.objects[held], "_value", None) if is_variable else None
+        for held_back in live.nodes if leaves else ():
+            is_variable = type(held_back) is VariableNode
+            array = (
+                getattr(live.objects[held_back], "_value", None)
+                if is_variable
+                else None
+            )
             if isinstance(handler := handler_for(array), ArrayHandler):
-                sharers[handler.memory(array)][held] = array
+                sharers[handler.memory(array)][held_back] = array
 
         def can_fill(leaf: ArrayLeaf) -> bool:
             holder = leaf.slot and leaf.slot.holder
@@ -157,7 +161,7 @@ class Verification:
         for ours, saved in self._plan.loads.items():
             if len(saved) > 1 and (problem := self._of_sharing(saved)):
                 yield ours, problem
-            dtype = self._transfer.held_dtype(self._live.objects[ours]) or ours.dtype
+            dtype = self._transfer.actual_dtype(self._live.objects[ours]) or ours.dtype
             if (spec := saved[0].spec) and spec.dtype is not dtype:
                 parts = read_regions(
                     self._file, saved[0].keys[""], self._share_of(ours)
@@ -211,7 +215,7 @@ class Verification:
                 yield ours, str(error)
 
     def warn(self) -> None:
-        """Comes before any assignment, since a warning may be turned into an error."""
+        """Gives the load's warnings. That comes before any assignment, since one may raise."""
         cautions = [
             f"{node.path} {caution}"
             for node, stored in self.stored.items()

@@ -22,13 +22,13 @@ from ckptstructs.graph import lookup
 from ckptstructs.graph.dtypes import Array
 from ckptstructs.graph.lookup import Selector
 from ckptstructs.graph.nodes import Node
-from ckptstructs.graph.traversal import reach
+from ckptstructs.graph.traversal import reachable
 from ckptstructs.layouts.from_torch import FromTorch
 from ckptstructs.layouts.layout import WeightLayout
 from ckptstructs.layouts.to_torch import ToTorch
 from ckptstructs.live.walk import Walk
 from ckptstructs.matching.explain import HOW_TO_BUILD
-from ckptstructs.storage.places import Place
+from ckptstructs.storage.locations import Location
 
 Layout = WeightLayout | Literal["torch"]
 
@@ -57,7 +57,7 @@ def load(
     options: LoadOptions,
     load_from: Callable[[WeightsFile, Any, LoadOptions], LoadReport],
 ) -> LoadReport:
-    """`skip` names parts of the model, or torch's keys that the layout does not know."""
+    """Loads a torch file. `skip` names parts of the model, or keys that the layout lacks."""
     live, skip = Walk(root).finish(), options.skip
     known = [
         path
@@ -65,7 +65,10 @@ def load(
         if lookup.find(live.root, path)
     ]
     skipped = lookup.skipped(live.root, known, "the root")
-    found, active = _layout_for(live, layout, skipped), set(reach(live.root, skipped))
+    found, active = (
+        _layout_for(live, layout, skipped),
+        set(reachable(live.root, skipped)),
+    )
     weights = steady_paths.of_weights(live)
     paths = {path: node.path for path, node in weights.items()}
     left_out = {node.path for node in weights.values() if node not in active}
@@ -94,25 +97,33 @@ def load(
 
 
 def save(
-    root: Any, place: Place, layout: Layout, skip: Sequence[Selector], *, durable: bool
+    root: Any,
+    location: Location,
+    layout: Layout,
+    skip: Sequence[Selector],
+    *,
+    durable: bool,
 ) -> None:
     """Writes the `state_dict` of the model's twin, and nothing else."""
-    if place.suffix.lower() != safetensors.SUFFIX:
+    if location.suffix.lower() != safetensors.SUFFIX:
         raise ArgumentError(
-            f"With a layout, the name must end in .safetensors, unlike {place}."
+            f"With a layout, the name must end in .safetensors, unlike {location}."
         )
     live = Walk(root).finish()
     skipped = lookup.skipped(live.root, skip, "the root")
-    found, active = _layout_for(live, layout, skipped), set(reach(live.root, skipped))
+    found, active = (
+        _layout_for(live, layout, skipped),
+        set(reachable(live.root, skipped)),
+    )
     weights = steady_paths.of_weights(live)
-    held = {path: node for path, node in weights.items() if node in active}
-    _refuse_if_of_another_model(found, weights, held)
+    written = {path: node for path, node in weights.items() if node in active}
+    _refuse_if_of_another_model(found, weights, written)
     transfer = transfer_for(live.variables())
     writes = watching.Writes(live, list(active), transfer)
     made = ToTorch(
         found,
-        {path: node.dtype for path, node in held.items()},
-        lambda path: transfer.read([live.objects[held[path]]])[0],
+        {path: node.dtype for path, node in written.items()},
+        lambda path: transfer.read([live.objects[written[path]]])[0],
     )
     if made.incomplete:
         raise CheckpointError(
@@ -120,23 +131,23 @@ def save(
         )
     if found.torch_only:
         errors.warn(
-            f"{place} will lack {shortened(found.torch_only)}, which only the module has."
+            f"{location} will lack {shortened(found.torch_only)}, which only the module has."
         )
 
     def values(keys: Sequence[str]) -> Iterator[Array]:
         with writes.refused():
             yield from map(made.tensor, keys)
 
-    safetensors.write(place, made.specs, values, durable=durable)
+    safetensors.write(location, made.specs, values, durable=durable)
 
 
 def _refuse_if_of_another_model(
-    layout: WeightLayout, weights: dict[str, Any], held: dict[str, Any]
+    layout: WeightLayout, weights: dict[str, Any], written: dict[str, Any]
 ) -> None:
     faults = {
         path: "is only in the layout" for path in layout.weights if path not in weights
     }
-    for path, node in held.items():
+    for path, node in written.items():
         if source := layout.weights.get(path):
             if (shape := source.shapes(layout.shapes_of(source))[-1]) != node.shape:
                 faults[node.path] = f"is {shape} in the layout, {node.shape} here"

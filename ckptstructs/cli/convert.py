@@ -5,8 +5,7 @@ import argparse
 from rich.text import Text
 
 from ckptstructs.cli import output
-from ckptstructs.exchange.convert import convert
-from ckptstructs.exchange.copying import Copied
+from ckptstructs.exchange.copying import Copied, convert
 from ckptstructs.graph import paths
 
 

@@ -23,7 +23,7 @@ _COLOURS = {
 
 
 def _steps(options: argparse.Namespace) -> list[Step]:
-    """One `--step` is for each side that is a run's folder."""
+    """The step for each side. One `--step` is for each side that is a run's folder."""
     steps: list[Step] = options.step or [None]
     if len(steps) > 2:
         raise ArgumentError("--step can be given once, or once for each of A and B.")

@@ -11,14 +11,14 @@ from ckptstructs.cli import output
 from ckptstructs.formats.run_folder import Folder
 from ckptstructs.formats.run_records import Record, is_finite, latest_ranking
 from ckptstructs.graph import paths
-from ckptstructs.storage import places
+from ckptstructs.storage import locations
 from ckptstructs.storage.store import Stat
 
 _MARKS = {"best": "green", "not finite": "yellow", "damaged": "red"}
 
 
 def steps_in(path: str) -> tuple[Folder, dict[int, Record | None]]:
-    folder = Folder(places.resolve(path))
+    folder = Folder(locations.resolve(path))
     if not (records := folder.records()):
         raise FileNotFoundError(errno.ENOENT, "No steps of a run in the folder", path)
     return folder, records

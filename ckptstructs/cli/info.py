@@ -12,8 +12,8 @@ from ckptstructs.formats.run_folder import record_in, settings_in, step_of
 from ckptstructs.formats.weights_file import WeightsFile
 from ckptstructs.graph import paths
 from ckptstructs.graph.nodes import OptimizerNode
-from ckptstructs.graph.traversal import reach
-from ckptstructs.storage import places
+from ckptstructs.graph.traversal import reachable
+from ckptstructs.storage import locations
 
 
 def run(options: argparse.Namespace) -> int:
@@ -33,7 +33,7 @@ def _described(file: WeightsFile) -> dict[str, Any]:
     settings, graph = settings_in(file) or {}, file.graph()
     optimizers = settings.get("optimizers") or {
         node.path: {"class": node.algorithm}
-        for node in reach(graph.root)
+        for node in reachable(graph.root)
         if isinstance(node, OptimizerNode) and node.algorithm
     }
     return {
@@ -53,10 +53,12 @@ def _described(file: WeightsFile) -> dict[str, Any]:
 
 def _time_of(file: WeightsFile, seconds: float | None) -> str | None:
     """When it was saved, or else when its file was last written."""
-    place = places.resolve(file.name)
+    location = locations.resolve(file.name)
     if seconds is None:
-        stats = places.store_of(place).stats()
-        if not (stat := stats.get(f"{place.name}.index") or stats.get(place.name)):
+        stats = locations.store_of(location).stats()
+        if not (
+            stat := stats.get(f"{location.name}.index") or stats.get(location.name)
+        ):
             return None
         seconds = stat.modified
     saved = datetime.datetime.fromtimestamp(seconds).astimezone()

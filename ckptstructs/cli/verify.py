@@ -9,14 +9,14 @@ from rich.text import Text
 from ckptstructs.cli import history, numbers, output
 from ckptstructs.errors import ArgumentError, CorruptCheckpointError
 from ckptstructs.formats import catalog
-from ckptstructs.formats.bundle import location
+from ckptstructs.formats.bundle import prefixes
 from ckptstructs.formats.opening import open_newest
 from ckptstructs.formats.run_choice import Step
 from ckptstructs.formats.run_folder import step_of
 from ckptstructs.formats.weights_file import WeightsFile
 from ckptstructs.graph import paths
 from ckptstructs.graph.dtypes import Sort
-from ckptstructs.storage import places
+from ckptstructs.storage import locations
 
 
 def run(options: argparse.Namespace) -> int:
@@ -48,7 +48,7 @@ def _report(path: str, finite: bool, step: Step = None) -> dict[str, Any]:
         "not_finite": [],
     }
     try:
-        if prefix := step is None and location.prefix_at(places.resolve(path)):
+        if prefix := step is None and prefixes.prefix_at(locations.resolve(path)):
             found["step"] = step_of(str(prefix))
         with contextlib.closing(open_newest(prefix or path, step)) as file:
             found["step"] = step_of(file.name)

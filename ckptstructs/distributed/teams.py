@@ -1,9 +1,9 @@
 """How the processes of one job agree, over the key-value service that their engine has.
 
-A *talk* is one collective call. In each of its meetings, every process sends a value to the
+A *rendezvous* is one collective call. In each of its meetings, every process sends a value to the
 chief, which decides on an answer for all. A process that raises sends that in place of its
 next value, so all raise. One that is killed stops its heartbeat, and the others give up.
-Nothing here uses the accelerators' collectives, so a talk can go on in the background.
+Nothing here uses the accelerators' collectives, so a rendezvous can go on in the background.
 """
 
 import base64
@@ -35,14 +35,14 @@ _SHARED_ERRORS = {c.__name__: c for c in (CorruptCheckpointError, ReplacedError)
 Decide = Callable[[list[Any]], Any]
 
 
-class Board(Protocol):
+class KeyValueStore(Protocol):
     """Text by key, which all processes of a job see."""
 
     def put(self, key: str, text: str) -> None:
         """The key must be new."""
 
     def get(self, key: str, seconds: float) -> str | None:
-        """None if the key is not there in time."""
+        """The text under a key, or None if the key is not there in time."""
 
     def delete(self, key: str) -> None: ...
 
@@ -50,8 +50,11 @@ class Board(Protocol):
         """The text of whichever process came first. It waits for none."""
 
 
-class Talk:
-    """That of a process on its own. It is a context manager."""
+class Rendezvous:
+    """Where the processes of one call wait for each other, as a context manager.
+
+    This base class is for a process on its own.
+    """
 
     rank, size = 0, 1
 
@@ -70,51 +73,53 @@ class Talk:
         """Returns the chief's `answer`."""
         return self.meet(decide=lambda _: answer)
 
-    def __enter__(self) -> "Talk":
+    def __enter__(self) -> "Rendezvous":
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         pass
 
 
-ALONE = Talk()
+ALONE = Rendezvous()
 
 
 class Team:
-    """The processes of a job. All must start their talks in the same order."""
+    """The processes of a job. All must start their rendezvous in the same order."""
 
-    def __init__(self, board: Board, rank: int, size: int, name: str = "") -> None:
-        self.board, self.rank, self.size = board, rank, size
+    def __init__(
+        self, kv_store: KeyValueStore, rank: int, size: int, name: str = ""
+    ) -> None:
+        self.kv_store, self.rank, self.size = kv_store, rank, size
         self._name, self._numbers = f"ckptstructs{name}", itertools.count()
         self._job: str | None = None
         self._spent: list[str] = []
 
     @property
     def job(self) -> str:
-        """The same for all, and for no other job. Asking waits for nobody."""
-        self._job = self._job or self.board.claim(
+        """An id that all processes of this job share. Asking waits for nobody."""
+        self._job = self._job or self.kv_store.claim(
             f"{self._name}/job", os.urandom(8).hex()
         )
         return self._job
 
-    def talk(self) -> Talk:
-        return _Talk(self, f"{self._name}/{next(self._numbers)}", [])
+    def rendezvous(self) -> Rendezvous:
+        return _Rendezvous(self, f"{self._name}/{next(self._numbers)}", [])
 
     def vote(self, own: Any, decide: Decide) -> Any:
-        """One meeting. It clears up after the one before, so a long run leaves no litter."""
+        """Holds one meeting. It clears up after the one before, so a long run leaves no litter."""
         name = f"{self._name}/{next(self._numbers)}"
-        return _Talk(self, name, self._spent).meet(own, decide)
+        return _Rendezvous(self, name, self._spent).meet(own, decide)
 
 
-class _Talk(Talk):
+class _Rendezvous(Rendezvous):
     def __init__(self, team: Team, name: str, spent: list[str]) -> None:
         """`spent` are the keys of answers, which all have read once they meet again."""
-        self.rank, self.size, self._board = team.rank, team.size, team.board
+        self.rank, self.size, self._kv_store = team.rank, team.size, team.kv_store
         self._name, self._spent, self._round = name, spent, 0
         self._is_over, self._ended = False, threading.Event()
         self._tells_at = math.inf  # When to say who has not come.
 
-    def __enter__(self) -> Talk:
+    def __enter__(self) -> Rendezvous:
         self._ended = threading.Event()
         if not self._round:
             self._tells_at = time.monotonic() + _PATIENCE_SECONDS
@@ -132,12 +137,12 @@ class _Talk(Talk):
         if self.is_chief:
             answer = decide([own, *map(self._value_of, range(1, self.size))])
             while self._spent:
-                self._board.delete(self._spent.pop())
+                self._kv_store.delete(self._spent.pop())
             self._spent.append(self._key(0))
-            self._board.put(self._key(0), packed({"value": answer}))
+            self._kv_store.put(self._key(0), packed({"value": answer}))
             self._round += 1
             return answer
-        self._board.put(self._key(self.rank), packed({"value": own}))
+        self._kv_store.put(self._key(self.rank), packed({"value": own}))
         try:
             return self._value_of(0)
         finally:
@@ -149,7 +154,7 @@ class _Talk(Talk):
     def _value_of(self, rank: int) -> Any:
         message = unpacked(self._waited_for(rank))
         if self.is_chief:
-            self._board.delete(self._key(rank))
+            self._kv_store.delete(self._key(rank))
         if "failed" not in message:
             return message["value"]
         if self.is_chief:
@@ -164,14 +169,14 @@ class _Talk(Talk):
 
     def _pass_on(self, failure: Any) -> None:
         with contextlib.suppress(Exception):  # The service may be what failed.
-            self._board.put(self._key(self.rank), packed(failure))
+            self._kv_store.put(self._key(self.rank), packed(failure))
 
     def _waited_for(self, rank: int) -> str:
         given = float(os.environ.get("CKPTSTRUCTS_TIMEOUT") or 0)
         beat, heard = None, time.monotonic()
         try:
-            while (text := self._board.get(self._key(rank), _BEAT_SECONDS)) is None:
-                latest = self._board.get(
+            while (text := self._kv_store.get(self._key(rank), _BEAT_SECONDS)) is None:
+                latest = self._kv_store.get(
                     f"{self._name}/beat-{rank}", _BEAT_SECONDS / 10
                 )
                 if latest not in (None, beat):
@@ -196,7 +201,7 @@ class _Talk(Talk):
             str(rank)
             for rank in range(self.size)
             if rank != self.rank
-            and not self._board.get(f"{self._name}/beat-{rank}", _BEAT_SECONDS / 20)
+            and not self._kv_store.get(f"{self._name}/beat-{rank}", _BEAT_SECONDS / 20)
         ]
         if absent:
             warn(
@@ -209,10 +214,10 @@ class _Talk(Talk):
         key, count = f"{self._name}/beat-{self.rank}", 0
         with contextlib.suppress(Exception):  # The next meeting will tell.
             while not ended.wait(_BEAT_SECONDS):
-                self._board.delete(key)
-                self._board.put(key, str(count := time.monotonic_ns()))
+                self._kv_store.delete(key)
+                self._kv_store.put(key, str(count := time.monotonic_ns()))
             if count:
-                self._board.delete(key)
+                self._kv_store.delete(key)
 
 
 def packed(message: Any) -> str:

@@ -21,7 +21,7 @@ from ckptstructs.graph.dtypes import Array
 from ckptstructs.graph.nodes import Node, StackNode, StoredNode
 from ckptstructs.graph.roles import Role
 from ckptstructs.graph.traversal import firm_leaves
-from ckptstructs.storage.places import PathLike
+from ckptstructs.storage.locations import PathLike
 from ckptstructs.storage.store import retried
 
 
@@ -61,7 +61,7 @@ def average(
         raise ArgumentError("There are no files to average.")
     with contextlib.ExitStack() as stack:
         sources = [_Source(stack.enter_context(opened(path, step))) for path in paths]
-        place = copying.place_to_write(destination, (s.file for s in sources))
+        location = copying.place_to_write(destination, (s.file for s in sources))
         last = sources[-1]
         _leave_buffers_to_the_last(sources)
         for source in sources[:-1]:
@@ -85,7 +85,7 @@ def average(
                     yield last.file.read(key)
 
         copied = copying.copy(
-            last.file, place, values, without=[RECORD_KEY, SETTINGS_KEY]
+            last.file, location, values, without=[RECORD_KEY, SETTINGS_KEY]
         )
         return copied, len(weights)
 

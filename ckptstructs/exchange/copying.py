@@ -17,11 +17,13 @@ from ckptstructs import threads
 from ckptstructs.errors import ArgumentError, CheckpointError
 from ckptstructs.exchange import naming
 from ckptstructs.formats import catalog
-from ckptstructs.formats.bundle import carried, commit, files, keys, location, origin
+from ckptstructs.formats.bundle import carried, commit, files, keys, origin, prefixes
 from ckptstructs.formats.bundle.encode import Encoding
 from ckptstructs.formats.bundle.reader import Reader
 from ckptstructs.formats.bundle.writer import Tensor
 from ckptstructs.formats.foreign import safetensors
+from ckptstructs.formats.opening import opened
+from ckptstructs.formats.run_choice import Step
 from ckptstructs.formats.run_folder import step_of
 from ckptstructs.formats.run_records import RECORD_KEY, SETTINGS_KEY
 from ckptstructs.formats.weights_file import FileGraph, WeightsFile
@@ -30,9 +32,9 @@ from ckptstructs.graph.dtypes import Array
 from ckptstructs.graph.nodes import LeftOutNode, Node, StoredNode
 from ckptstructs.graph.roles import Role
 from ckptstructs.graph.schemes import Scheme
-from ckptstructs.graph.traversal import folded_around, reach
-from ckptstructs.storage import places
-from ckptstructs.storage.places import PathLike, Place
+from ckptstructs.graph.traversal import folded_around, reachable
+from ckptstructs.storage import locations
+from ckptstructs.storage.locations import Location, PathLike
 from ckptstructs.storage.store import Store
 
 # Small tensors go together, and a large one alone.
@@ -42,48 +44,48 @@ Values = Callable[[Sequence[str]], Iterable[Array]]
 
 
 class Copied(NamedTuple):
-    """`left_out` says, by path, why the destination does not hold something."""
+    """The result of a copy. `left_out` says, by path, why the destination lacks something."""
 
     destination: str
     tensors: int
     left_out: dict[str, str]
 
 
-def place_to_write(destination: PathLike, sources: Iterable[WeightsFile]) -> Place:
-    place = places.resolve(destination)
-    store = places.store_of(place)
-    if is_safetensors(place):
-        if places.is_file(location.index_of(place)):
+def place_to_write(destination: PathLike, sources: Iterable[WeightsFile]) -> Location:
+    location = locations.resolve(destination)
+    store = locations.store_of(location)
+    if is_safetensors(location):
+        if locations.is_file(prefixes.index_of(location)):
             raise ArgumentError(
-                f"{place} is the prefix of a checkpoint, which would hide a file of that "
+                f"{location} is the prefix of a checkpoint, which would hide a file of that "
                 "name. Choose another."
             )
-        replaced = [place.name]
+        replaced = [location.name]
     else:
-        place = location.prefix_to_write(destination)
-        data = files.data_names(store.names(), place.name).values()
-        replaced = [files.index_name(place.name), *itertools.chain(*data)]
+        location = prefixes.prefix_to_write(destination)
+        data = files.data_names(store.names(), location.name).values()
+        replaced = [files.index_name(location.name), *itertools.chain(*data)]
     doomed = _identities(store, replaced)
     for file in sources:
-        own = places.store_of(places.resolve(file.name))
+        own = locations.store_of(locations.resolve(file.name))
         if doomed and not doomed.isdisjoint(_identities(own, file.files())):
             raise ArgumentError(
-                f"{place} would replace its own source. Choose another name."
+                f"{location} would replace its own source. Choose another name."
             )
-    return place
+    return location
 
 
 def _identities(store: Store, names: Iterable[str]) -> set[Hashable]:
     return {store.identity(name) for name in names if store.has(name)}
 
 
-def is_safetensors(place: Place) -> bool:
-    return place.suffix.lower() == safetensors.SUFFIX
+def is_safetensors(location: Location) -> bool:
+    return location.suffix.lower() == safetensors.SUFFIX
 
 
 def copy(
     file: WeightsFile,
-    place: Place,
+    location: Location,
     values: Values,
     *,
     subtree: str | None = None,
@@ -91,25 +93,27 @@ def copy(
     without: Collection[str] = (),
     durable: bool = True,
 ) -> Copied:
-    """Writes the file's tensors to `place`, with the given values.
+    """Writes the file's tensors to `location`, with the given values.
 
     `without` are the keys of texts that would not be true of the copy.
     """
     graph = file.graph(subtree=subtree)
     skipped = lookup.skipped(graph.root, skip, "the file")
     _refuse_parts_of_nested_state(graph.root, skipped)
-    if step_of(place.name) is None:  # Nothing could resume from it.
+    if step_of(location.name) is None:  # Nothing could resume from it.
         skipped |= _notes_of_the_callback(graph.root)
-    nodes = reach(graph.root, skipped)
+    nodes = reachable(graph.root, skipped)
     stored = [node for node in nodes if isinstance(node, StoredNode)]
     if not any(node.keys for node in stored):
-        raise CheckpointError(f"There is nothing to write to {place}.")
+        raise CheckpointError(f"There is nothing to write to {location}.")
     is_whole = subtree is None and not skipped and isinstance(file, Reader)
-    if is_whole and graph.scheme is Scheme.OBJECTS and not is_safetensors(place):
+    if is_whole and graph.scheme is Scheme.OBJECTS and not is_safetensors(location):
         same = {key: key for key in file.tensors if key not in without}
-        return Copied(str(place), _write_bundle(file, place, values, same, {}), {})
+        return Copied(
+            str(location), _write_bundle(file, location, values, same, {}), {}
+        )
     listed = catalog.tensors_in(file, None if subtree is None else graph.root)
-    reached = [n for n in reach(graph.root) if isinstance(n, StoredNode)]
+    reached = [n for n in reachable(graph.root) if isinstance(n, StoredNode)]
     known = {key for node in reached for key in node.keys.values()}
     left_out = {
         tensor.path: "it belongs to no object that is copied"
@@ -118,14 +122,14 @@ def copy(
     }
     old_keys, texts = _encoded(graph, nodes)
     of_others = _of_other_processes(file, old_keys, texts)
-    if not is_safetensors(place):
-        if subtree is None and step_of(place.name) is None and not skip:
+    if not is_safetensors(location):
+        if subtree is None and step_of(location.name) is None and not skip:
             records = {RECORD_KEY, SETTINGS_KEY}.intersection(file.tensors).difference(
                 without
             )
             old_keys |= {key: key for key in records}  # For `info`.
-        count = _write_bundle(file, place, values, old_keys | of_others, texts)
-        return Copied(str(place), count, left_out)
+        count = _write_bundle(file, location, values, old_keys | of_others, texts)
+        return Copied(str(location), count, left_out)
     if of_others:
         left_out["(other processes)"] = "safetensors has only the first one's own state"
     for node in nodes:
@@ -135,9 +139,9 @@ def copy(
     foreign = naming.foreign_names(graph, nodes)
     names = {key: foreign.get(key) or names[key] for key in old_keys.values()}
     _write_safetensors(
-        file, place, values, names, old_keys, texts, not foreign, durable
+        file, location, values, names, old_keys, texts, not foreign, durable
     )
-    return Copied(str(place), len(names), left_out)
+    return Copied(str(location), len(names), left_out)
 
 
 def _notes_of_the_callback(root: Node) -> set[Node]:
@@ -206,7 +210,7 @@ def _encoded(
 
 def _write_bundle(
     file: WeightsFile,
-    prefix: Place,
+    prefix: Location,
     values: Values,
     old_keys: Mapping[str, str],
     texts: Mapping[str, bytes],
@@ -225,7 +229,7 @@ def _write_bundle(
 
 def _write_safetensors(
     file: WeightsFile,
-    place: Place,
+    location: Location,
     values: Values,
     names: Mapping[str, list[str]],
     old_keys: Mapping[str, str],
@@ -233,10 +237,12 @@ def _write_safetensors(
     has_paths: bool,
     durable: bool,
 ) -> None:
-    """`names` are those of each tensor, by its old key. Text goes into the metadata."""
+    """Writes each tensor under its `names`, given by old key. Text goes into the metadata."""
     key_of = {name: key for key, own in names.items() for name in own}
     if len(key_of) < sum(map(len, names.values())):
-        raise CheckpointError(f"Cannot write {place}: two tensors would get one name.")
+        raise CheckpointError(
+            f"Cannot write {location}: two tensors would get one name."
+        )
     specs = {name: file.tensors[key] for name, key in key_of.items()}
     text_names = [name for name, spec in specs.items() if spec.dtype is dtypes.STRING]
     strings = dict(
@@ -246,7 +252,7 @@ def _write_safetensors(
     for name, spec in specs.items():
         if reason := safetensors.objection(name, spec):
             raise CheckpointError(
-                f"Cannot write {paths.printable(name)} to {place}: {reason}. Skip it, or "
+                f"Cannot write {paths.printable(name)} to {location}: {reason}. Skip it, or "
                 "write a checkpoint under another name."
             )
     noted = carried.as_json(
@@ -257,9 +263,28 @@ def _write_safetensors(
         has_paths=has_paths,
     )
     safetensors.write(
-        place,
+        location,
         specs,
         lambda some: values([key_of[n] for n in some]),
         noted,
         durable=durable,
     )
+
+
+def convert(
+    source: PathLike,
+    destination: PathLike,
+    subtree: str | None,
+    skip: Sequence[str],
+    step: Step = None,
+) -> Copied:
+    with opened(source, step) as file:
+        location = place_to_write(destination, [file])
+        file.check_whole()
+        return copy(
+            file,
+            location,
+            lambda keys: map(file.read, file.in_turn(keys)),
+            subtree=subtree,
+            skip=skip,
+        )

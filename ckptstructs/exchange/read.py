@@ -13,8 +13,8 @@ from ckptstructs.formats.run_choice import Step
 from ckptstructs.graph import lookup
 from ckptstructs.graph.dtypes import Array
 from ckptstructs.graph.nodes import Node, StoredNode
-from ckptstructs.graph.traversal import reach
-from ckptstructs.storage.places import PathLike
+from ckptstructs.graph.traversal import reachable
+from ckptstructs.storage.locations import PathLike
 from ckptstructs.storage.store import retried
 
 
@@ -62,7 +62,7 @@ class Weights(Mapping[str, Array]):
             root = file.graph(subtree=subtree).root
             listed = catalog.tensors_in(file, None if subtree is None else root)
             self._keys: dict[str, str | Array] = {t.path: t.key for t in listed}
-            for node in reach(root):
+            for node in reachable(root):
                 if lookup.is_folded_dict(node):
                     self._keys.pop(node.path, None)
                     self._keys.update(_values_in(node))

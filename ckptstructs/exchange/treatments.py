@@ -12,7 +12,7 @@ from ckptstructs.graph.dtypes import Sort, Spec
 from ckptstructs.graph.nodes import PACKED, Node, OptimizerNode, StoredNode
 from ckptstructs.graph.roles import Role
 from ckptstructs.graph.schemes import ASSETS
-from ckptstructs.graph.traversal import is_firm, reach
+from ckptstructs.graph.traversal import is_firm, reachable
 
 _FOLLOW_PROGRESS = (Role.SEED, Role.RNN_STATE, Role.METRIC)
 # The bare states of JAX's keys, NumPy's Mersenne Twister, and torch's generator on a CPU.
@@ -29,16 +29,16 @@ class Treatment(enum.Enum):
 
 def treatments_in(file: WeightsFile, root: Node) -> dict[str, Treatment]:
     """Gives each tensor its treatment, by key."""
-    nodes = reach(root)
+    nodes = reachable(root)
     passed = [n for n in nodes if old_files.is_metric(n) or n.role in _FOLLOW_PROGRESS]
     passed += [
         node for node in nodes if node.role is Role.FIT and isinstance(node, StoredNode)
     ]
     optimizers = [node for node in nodes if isinstance(node, OptimizerNode)]
-    required = set(reach(root, passed + optimizers, is_firm))
+    required = set(reachable(root, passed + optimizers, is_firm))
     slots = {slot for optimizer in optimizers for slot in optimizer.slots.values()}
     found = dict.fromkeys(file.tensors, Treatment.PROGRESS)
-    for node in reach(root, passed):
+    for node in reachable(root, passed):
         if not isinstance(node, StoredNode):
             continue
         if node.describe:
@@ -54,7 +54,7 @@ def treatments_in(file: WeightsFile, root: Node) -> dict[str, Treatment]:
 
 
 def _of_array(spec: Spec, *, is_weight: bool) -> Treatment:
-    """With `is_weight`, even a single float is one."""
+    """How an array is averaged. With `is_weight`, even a single float counts as a weight."""
     dtype, is_single = spec.dtype, spec.size == spec.dtype.width
     if dtype.holds_bytes or (dtype.name, spec.shape) in _GENERATORS:
         return Treatment.PROGRESS
@@ -100,7 +100,7 @@ def _of_nested_state(node: StoredNode) -> dict[str, Treatment]:
 
 
 def _arrays_in(described: Any, *, is_of_an_optimizer: bool) -> Iterator[dict[str, Any]]:
-    """Those that are neither in a generator's state, a buffer or a log, nor a gradient."""
+    """The arrays of nested state, less those of generators, buffers, logs and gradients."""
     pending = [described]
     for value in pending:
         if isinstance(value, list):

@@ -15,7 +15,7 @@ from ckptstructs.graph.nodes import (
     StackNode,
     StoredNode,
 )
-from ckptstructs.graph.traversal import holds_weights, leaves_among, reach
+from ckptstructs.graph.traversal import holds_weights, leaves_among, reachable
 
 
 class Tensor(NamedTuple):
@@ -58,7 +58,7 @@ def frozen_in(file: WeightsFile) -> dict[Hashable, LeftOutNode]:
 
 
 def _shown(suffix: str) -> str:
-    """That of an array in nested state is a path already."""
+    """The path to show for a tensor. An array in nested state has a path for its key."""
     if suffix.startswith("/"):
         return paths.printable(suffix)
     return "" if suffix == DESCRIPTION else paths.escape(suffix)
@@ -95,7 +95,7 @@ def _numbers_for_made_up_names(model: StackNode) -> dict[Node, str]:
     names: dict[Node, str] = {}
     for layer in model.stack.values():
         is_made_up = not layer.label.name or layer.label.family
-        if is_made_up and leaves_among(reach(layer)):
+        if is_made_up and leaves_among(reachable(layer)):
             sort = (isinstance(layer, StackNode), holds_weights(layer))
             counts[sort] += 1
             names[layer] = f"\0{sort}{counts[sort]}"

@@ -7,11 +7,11 @@ from ckptstructs.formats.opening import as_step, opened
 from ckptstructs.formats.run_choice import Step
 from ckptstructs.graph import paths
 from ckptstructs.graph.nodes import Node, OptimizerNode, StoredNode
-from ckptstructs.graph.traversal import leaves_among, reach
-from ckptstructs.storage import places
+from ckptstructs.graph.traversal import leaves_among, reachable
+from ckptstructs.storage import locations
 
 
-def dot_graph_from_checkpoint(path: places.PathLike, *, step: Step = None) -> str:
+def dot_graph_from_checkpoint(path: locations.PathLike, *, step: Step = None) -> str:
     """Returns the DOT source of a picture of a checkpoint's objects and tensors.
 
     Objects that hold no tensor are left out. Dashed edges lead to optimizer slots.
@@ -47,7 +47,7 @@ def dot_graph_from_checkpoint(path: places.PathLike, *, step: Step = None) -> st
 
 
 def _with_tensors(root: Node) -> list[Node]:
-    nodes = reach(root)
+    nodes = reachable(root)
     above: dict[Node, list[Node]] = {}
     for node in nodes:
         for child in node.children.values():

@@ -9,14 +9,14 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 from ckptstructs.errors import ArgumentError, CheckpointError, shortened
-from ckptstructs.formats.bundle import location
+from ckptstructs.formats.bundle import prefixes
 from ckptstructs.formats.bundle.reader import Reader
 from ckptstructs.formats.foreign import folders
 from ckptstructs.formats.run_choice import Choice, Step
 from ckptstructs.formats.run_folder import Folder
 from ckptstructs.formats.weights_file import WeightsFile
-from ckptstructs.storage import places
-from ckptstructs.storage.places import PathLike, Place
+from ckptstructs.storage import locations
+from ckptstructs.storage.locations import Location, PathLike
 from ckptstructs.storage.store import is_on_the_web, probing
 from ckptstructs.storage.stream import Stream
 
@@ -58,12 +58,12 @@ def as_step(given: Any) -> Step:
 
 def run_at(path: PathLike) -> Folder | None:
     """The run whose folder or state file `path` names, if any."""
-    given = places.resolve(path)
+    given = locations.resolve(path)
     if _is_a_file_on_the_web(given):
         return None
-    if given.name and places.is_file(location.index_of(given)):
+    if given.name and locations.is_file(prefixes.index_of(given)):
         return None
-    is_state_file = given.name == location.STATE_FILE and places.is_file(given)
+    is_state_file = given.name == prefixes.STATE_FILE and locations.is_file(given)
     folder = Folder(given.parent if is_state_file else given)
     return folder if folder.listing() else None
 
@@ -73,7 +73,7 @@ def using(path: PathLike, step: Step, use: Callable[[WeightsFile], _Result]) -> 
 
     `use` is called again with an older step if it finds the newest damaged.
     """
-    given = places.resolve(path)
+    given = locations.resolve(path)
     if step is None and (file := _bundle_at(given)):
         with contextlib.closing(file):
             return use(file)
@@ -88,7 +88,7 @@ def using(path: PathLike, step: Step, use: Callable[[WeightsFile], _Result]) -> 
 
 def open_file(path: PathLike, step: Step = None) -> WeightsFile:
     """Opens what `using` would use, having checked a run's step. The caller closes it."""
-    given = places.resolve(path)
+    given = locations.resolve(path)
     if step is None and (file := _bundle_at(given)):
         return file
     chosen: list[Reader] = []
@@ -104,10 +104,10 @@ def open_file(path: PathLike, step: Step = None) -> WeightsFile:
 
 
 def open_newest(path: PathLike, step: Step = None) -> WeightsFile:
-    """As `open_file`, but a run's folder means its newest step, whatever that is like."""
+    """Opens a file. A run's folder means its newest step, whatever that is like."""
     if step is not None:
         return open_file(path, step)
-    given = places.resolve(path)
+    given = locations.resolve(path)
     return _bundle_at(given) or _not_of_a_run(given, None)
 
 
@@ -117,7 +117,7 @@ def opened(path: PathLike, step: Step = None) -> Iterator[WeightsFile]:
         yield file
 
 
-def _bundle_at(prefix: Place) -> Reader | None:
+def _bundle_at(prefix: Location) -> Reader | None:
     """The usual case, which is tried first since that spares it a request."""
     if prefix.name and not _is_a_file_on_the_web(prefix):
         with probing(prefix):
@@ -125,9 +125,11 @@ def _bundle_at(prefix: Place) -> Reader | None:
     return None
 
 
-def _is_a_file_on_the_web(given: Place) -> bool:
+def _is_a_file_on_the_web(given: Location) -> bool:
     """A signed URL is good for that file alone, so nothing beside it is asked for."""
-    return is_on_the_web(given) and bool(_by_name(given.name)) and places.is_file(given)
+    return (
+        is_on_the_web(given) and bool(_by_name(given.name)) and locations.is_file(given)
+    )
 
 
 def _by_name(name: str) -> str | None:
@@ -137,8 +139,8 @@ def _by_name(name: str) -> str | None:
     return next(found, None)
 
 
-def _not_of_a_run(given: Place, step: Step) -> WeightsFile:
-    prefix = None if _is_a_file_on_the_web(given) else location.prefix_at(given)
+def _not_of_a_run(given: Location, step: Step) -> WeightsFile:
+    prefix = None if _is_a_file_on_the_web(given) else prefixes.prefix_at(given)
     file = prefix or _other_file(given)
     if step is not None:
         raise ArgumentError(
@@ -153,32 +155,32 @@ def _not_of_a_run(given: Place, step: Step) -> WeightsFile:
     return found
 
 
-def _other_file(given: Place) -> Place:
-    if places.is_file(given) and not location.is_part_of_one(given):
+def _other_file(given: Location) -> Location:
+    if locations.is_file(given) and not prefixes.is_part_of_one(given):
         return given
     # With `max_shard_size`, Keras writes this in place of the name that it was given.
-    if given.name.endswith(".weights.h5") and places.is_file(
+    if given.name.endswith(".weights.h5") and locations.is_file(
         given.with_suffix(".json")
     ):
         return given.with_suffix(".json")
-    names = [name for name in places.names_in(given) if name[0] != "."]
+    names = [name for name in locations.names_in(given) if name[0] != "."]
     found = folders.files_of_weights(names, [name for name in names if _by_name(name)])
     if len(found) > 1:
         raise ArgumentError(
             f"{given} holds several files of weights. Name one: {shortened(found)}."
         )
     if not found:
-        raise location.absence_error(given)
+        raise prefixes.absence_error(given)
     return given / found[0]
 
 
-def _reader_of(file: Place) -> str:
+def _reader_of(file: Location) -> str:
     """Names the class that reads this file.
 
     By its content, since Keras 2 wrote HDF5 under any name. A name tells what is damaged.
     """
-    start, named = location.start_of(file), _by_name(file.name)
-    location.refuse_pointer(file, start)
+    start, named = prefixes.start_of(file), _by_name(file.name)
+    prefixes.refuse_pointer(file, start)
     if start.startswith(b"\x89HDF"):
         return _UNZIPPED if folders.is_an_unzipped_archive(file) else _HDF5
     if start.startswith(b"PK\x03\x04"):
@@ -193,9 +195,9 @@ def _reader_of(file: Place) -> str:
     )
 
 
-def _of_zip(file: Place) -> str:
+def _of_zip(file: Location) -> str:
     with (
-        contextlib.closing(places.store_of(file).open(file.name)) as opened,
+        contextlib.closing(locations.store_of(file).open(file.name)) as opened,
         contextlib.suppress(zipfile.BadZipFile),
     ):
         names = zipfile.ZipFile(Stream(opened)).namelist()

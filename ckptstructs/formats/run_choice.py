@@ -8,7 +8,7 @@ from functools import partial
 from typing import Literal, cast
 
 from ckptstructs import errors
-from ckptstructs.distributed.teams import ALONE, Talk, Team
+from ckptstructs.distributed.teams import ALONE, Rendezvous, Team
 from ckptstructs.errors import (
     ArgumentError,
     CheckpointError,
@@ -27,15 +27,15 @@ from ckptstructs.formats.run_folder import (
 from ckptstructs.formats.run_records import Ranking, Record, is_finite, latest_ranking
 from ckptstructs.graph import keras_names
 from ckptstructs.graph.nodes import OptimizerNode, StoredNode
-from ckptstructs.graph.traversal import reach
+from ckptstructs.graph.traversal import reachable
 from ckptstructs.storage.store import retried
 
 # A number, the best step, or with None the newest that is intact and, if any is, finite.
 Step = int | Literal["best"] | None
 # Does something with an open step, and changes nothing if that proves to be damaged.
 Use = Callable[[Reader, Record], object]
-# The same, as one process of a talk.
-SharedUse = Callable[[Reader, Record, Talk], object]
+# The same, as one process of a rendezvous.
+SharedUse = Callable[[Reader, Record, Rendezvous], object]
 
 
 @dataclasses.dataclass
@@ -65,13 +65,13 @@ class Choice:
             first()
             return self._choose(partial(self._use, use, ALONE), is_alone=True)
 
-        # The chief chooses, and each step that it tries has a talk of its own.
+        # The chief chooses, and each step that it tries has a rendezvous of its own.
         def lead(file: Reader, record: Record) -> None:
             choice.tell([False, step_of(file.name)])
-            with team.talk() as talk:
-                self._use(use, talk, file, record)
+            with team.rendezvous() as rendezvous:
+                self._use(use, rendezvous, file, record)
 
-        with team.talk() as choice:
+        with team.rendezvous() as choice:
             if choice.is_chief:
                 first()
                 chosen = self._choose(lead, is_alone=False)
@@ -83,12 +83,14 @@ class Choice:
                     return cast(int | None, chosen)
                 with (
                     contextlib.suppress(CorruptCheckpointError, ReplacedError),
-                    team.talk() as talk,
+                    team.rendezvous() as rendezvous,
                     self.folder.opened(chosen) as file,
                 ):
-                    self._use(use, talk, file, record_in(file) or {})
+                    self._use(use, rendezvous, file, record_in(file) or {})
 
-    def _use(self, use: SharedUse, talk: Talk, file: Reader, record: Record) -> None:
+    def _use(
+        self, use: SharedUse, rendezvous: Rendezvous, file: Reader, record: Record
+    ) -> None:
         was_averaged = record.get("scored_averages") and not self.is_to_resume
         if was_averaged and self.step is not None:
             records = self._records()
@@ -96,7 +98,7 @@ class Choice:
             best = ranking.best(records) if ranking else []
             if self.step == "best" or self.step in best:
                 file.substitute(_averages_in(file))
-        use(file, record, talk)
+        use(file, record, rendezvous)
 
     def _records(self) -> dict[int, Record]:
         return {step: found for step, found in self.folder.records().items() if found}
@@ -144,7 +146,7 @@ class Choice:
 
 def _averages_in(file: Reader) -> dict[str, str]:
     """For the key of each weight, that of its moving average."""
-    nodes = reach(file.graph().root)
+    nodes = reachable(file.graph().root)
     found = {
         weight.keys[""]: slot.keys[""]
         for optimizer in nodes
@@ -170,7 +172,7 @@ class _Gone(Exception):
 def _use_newest(
     folder: Folder, use: Use, passed_over: set[int], checks_first: bool
 ) -> int | None:
-    """With `checks_first`, a warning names a step only once it is known to be intact."""
+    """Uses the newest good step. With `checks_first`, it is checked before a warning names it."""
     while True:
         state, listing = folder.state(), folder.listing()
         try:

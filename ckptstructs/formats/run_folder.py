@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from ckptstructs.errors import CorruptCheckpointError
-from ckptstructs.formats.bundle import files, location
+from ckptstructs.formats.bundle import files, prefixes
 from ckptstructs.formats.bundle.reader import Reader
 from ckptstructs.formats.run_records import RECORD_KEY, SETTINGS_KEY, Record, Settings
 from ckptstructs.formats.weights_file import WeightsFile
 from ckptstructs.graph.dtypes import Sort
-from ckptstructs.storage import places
-from ckptstructs.storage.places import Place
+from ckptstructs.storage import locations
+from ckptstructs.storage.locations import Location
 from ckptstructs.storage.store import is_on_the_web, probing, read_whole
 
 SET_ASIDE = "set-aside"
@@ -41,7 +41,7 @@ def step_of(prefix: str) -> int | None:
 
 
 def record_in(file: Reader) -> Record | None:
-    """None for a checkpoint that no manager wrote."""
+    """A step's record, or None for a checkpoint that no manager wrote."""
     if RECORD_KEY not in file.tensors:
         return None
     try:
@@ -54,7 +54,7 @@ def record_in(file: Reader) -> Record | None:
 
 
 def settings_in(file: WeightsFile) -> Settings | None:
-    """None for a checkpoint that does not say what made it, as none did before version 3."""
+    """What made a step, or None if it does not say, as none did before version 3."""
     if SETTINGS_KEY not in file.tensors:
         return None
     try:
@@ -103,12 +103,12 @@ def has_index(names: Iterable[str]) -> bool:
 
 
 class Folder:
-    def __init__(self, path: Place) -> None:
+    def __init__(self, path: Location) -> None:
         self.path = path
-        self.store = places.store_of(self.prefix(0))
+        self.store = locations.store_of(self.prefix(0))
         self._listed: tuple[set[str], Listing] = set(), {}
 
-    def prefix(self, step: int) -> Place:
+    def prefix(self, step: int) -> Location:
         return self.path / f"{_STEM}{step}"
 
     def listing(self) -> Listing:
@@ -144,7 +144,7 @@ class Folder:
         ]
 
     def _is_foreign_step(self, name: str) -> bool:
-        inside = places.names_in(self.path / name) if name[-1].isdecimal() else []
+        inside = locations.names_in(self.path / name) if name[-1].isdecimal() else []
         is_a_run = any(map(_OWN_FILE.fullmatch, inside))
         return not is_a_run and any(n.endswith(_IN_FOREIGN_STEPS) for n in inside)
 
@@ -172,7 +172,7 @@ class Folder:
         except FileNotFoundError:
             has_data = was_listed and files.data_names(self.store.names(), prefix.name)
             if has_data and self.is_listed(step):
-                raise location.lost_index_error(prefix) from None
+                raise prefixes.lost_index_error(prefix) from None
             raise
 
     def records(self) -> dict[int, Record | None]:
@@ -208,7 +208,7 @@ class Folder:
     def state(self) -> bytes:
         """The content of the state file, which differs after every change of the folder."""
         with probing(self.path):
-            return read_whole(self.store, location.STATE_FILE)
+            return read_whole(self.store, prefixes.STATE_FILE)
         return b""
 
     def is_listed(self, step: int) -> bool:
@@ -216,7 +216,7 @@ class Folder:
 
     @contextlib.contextmanager
     def sole_writer(self) -> Iterator[None]:
-        """All that follows is for use inside this."""
+        """Locks the folder against other writers. The methods below are for use inside this."""
         self.store.make(durable=True)
         with self.store.sole_writer(f".{_STEM}lock"):
             yield
@@ -230,7 +230,7 @@ class Folder:
         if copied := self.store.worth_copying(partial(json.dumps, records)):
             lines.append(f"# Records {copied}")
         state = "\n".join([*lines, f"# Revision {secrets.token_hex(8)}\n"]).encode()
-        self._replace(location.STATE_FILE, state)
+        self._replace(prefixes.STATE_FILE, state)
         return state
 
     def write_start_note(self, note: dict[str, Any]) -> None:
@@ -243,7 +243,7 @@ class Folder:
         with self.store.changing(name), self.store.draft(name, durable=True) as draft:
             draft.publish(name, content)
 
-    def set_aside(self, step: int, names: list[str]) -> Place:
+    def set_aside(self, step: int, names: list[str]) -> Location:
         """Moves a step's files to a folder of their own. Returns their new prefix.
 
         The index goes last. After a crash half way, the step looks damaged and is set
@@ -253,7 +253,7 @@ class Folder:
         moved = sorted(n for n in names if not n.startswith("."))
         for count in itertools.count(1):
             folder = f"{SET_ASIDE}/{step}" + (f"-{count}" if count > 1 else "")
-            there = places.store_of(self.path / folder / name).names()
+            there = locations.store_of(self.path / folder / name).names()
             if not has_index(there) and set(there).isdisjoint(moved):
                 break
         with self.store.changing(name):
@@ -279,10 +279,10 @@ class Folder:
                 or re.sub(rf"({files.DATA_SUFFIX}|\.meta)$", "", name) in stems
             )
         ]
-        has_state = self.store.has(location.STATE_FILE)
-        moved += [location.STATE_FILE] * has_state
+        has_state = self.store.has(prefixes.STATE_FILE)
+        moved += [prefixes.STATE_FILE] * has_state
         for count in itertools.count(1) if moved else ():
-            there = places.names_in(self.path / SET_ASIDE / f"run-{count}")
+            there = locations.names_in(self.path / SET_ASIDE / f"run-{count}")
             if not there or (has_state and set(there).isdisjoint(moved)):
                 self.store.move(moved, f"{SET_ASIDE}/run-{count}")
                 break

@@ -27,7 +27,7 @@ class Split(NamedTuple):
 
 
 def split(description: Any) -> Split | None:
-    """None for anything but a structure whose members all have names of their own."""
+    """A structure's form and members, if those all have names of their own. Otherwise None."""
     if isinstance(description, list):
         description = {"type": "list", "items": description}
     if not isinstance(description, dict):

@@ -8,7 +8,7 @@ from ckptstructs.errors import ArgumentError
 from ckptstructs.graph import forms, paths, torch_names
 from ckptstructs.graph.nodes import LeafNode, Node, OptimizerNode, StackNode, StoredNode
 from ckptstructs.graph.roles import Role
-from ckptstructs.graph.traversal import reach
+from ckptstructs.graph.traversal import reachable
 
 # A path, or a pattern that matches whole paths.
 Selector = str | re.Pattern[str]
@@ -107,7 +107,7 @@ def _all_paths(root: Node) -> Iterator[str]:
 
 def with_members_of_dicts(root: Node) -> list[Node]:
     """All nodes, and those in folded dicts. A folded list may have millions of members."""
-    nodes = reach(root)
+    nodes = reachable(root)
     for node in nodes:
         nodes += node.members.values() if is_folded_dict(node) else ()
     return nodes
@@ -127,7 +127,7 @@ def is_folded_dict(node: Node) -> bool:
 
 
 def no_such_path(argument: str, path: str, where: str, *roots: Node) -> ArgumentError:
-    known = {node.path for root in roots for node in reach(root)[1:5000]}
+    known = {node.path for root in roots for node in reachable(root)[1:5000]}
     close = difflib.get_close_matches(path, known, n=3)
     tops = sorted({paths.escape(name) for root in roots for name in root.children})
     advice = f"Did you mean {' or '.join(map(paths.quoted, close))}?"

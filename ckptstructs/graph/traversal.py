@@ -9,7 +9,7 @@ from ckptstructs.graph.roles import FIRM, OPTIONAL, Role
 _NO_CHILDREN = MappingProxyType(dict[str, Node]())
 
 
-def reach(
+def reachable(
     root: Node,
     blocked: Collection[Node] = (),
     enters: Callable[[Node], bool] | None = None,
@@ -50,7 +50,7 @@ def is_firm(node: Node) -> bool:
 
 def firm_leaves(root: Node) -> list[LeafNode]:
     """The leaves under `root` that both sides of a load must have."""
-    return leaves_among(reach(root, (), is_firm))
+    return leaves_among(reachable(root, (), is_firm))
 
 
 def holds_weights(node: Node) -> bool:

@@ -48,7 +48,7 @@ def names_key(selector: Selector, key: str) -> bool:
 
 
 class FromTorch(WeightsFile):
-    """Its keys are the paths of a live model. What the layout has no use for keeps its name.
+    """A torch file under a live model's paths. What the layout has no use for keeps its name.
 
     Attributes:
         absent: For each weight that the file cannot give, the torch key that it lacks.

@@ -17,7 +17,7 @@ from ckptstructs.graph import dtypes, paths
 from ckptstructs.graph.dtypes import Array, Shape
 from ckptstructs.layouts import steps
 from ckptstructs.layouts.steps import Source
-from ckptstructs.storage import places
+from ckptstructs.storage import locations
 from ckptstructs.storage.store import read_whole
 
 VERSION = 1
@@ -88,7 +88,7 @@ class WeightLayout:
         """The shapes of a weight's torch keys."""
         return [self.shapes[key] for key in source.keys]
 
-    def save(self, path: places.PathLike) -> str:
+    def save(self, path: locations.PathLike) -> str:
         """Writes it as JSON, with a line for each weight, and returns the path."""
         fields = []
         for name, value in self._as_json().items():
@@ -100,29 +100,29 @@ class WeightLayout:
                 )
                 text = "{\n    " + ",\n    ".join(rows) + "\n  }"
             fields.append(f'  "{name}": {text}')
-        place = places.resolve(path)
-        store, name = places.store_of(place), place.name
+        location = locations.resolve(path)
+        store, name = locations.store_of(location), location.name
         store.make(durable=True)
         with store.changing(name), store.draft(name, durable=True) as draft:
             draft.publish(name, ("{\n" + ",\n".join(fields) + "\n}\n").encode())
-        return str(place)
+        return str(location)
 
     @classmethod
-    def load(cls, path: places.PathLike) -> WeightLayout:
+    def load(cls, path: locations.PathLike) -> WeightLayout:
         """Reads what `save` wrote. It runs no code."""
-        place = places.resolve(path)
-        text = read_whole(places.store_of(place), place.name)
+        location = locations.resolve(path)
+        text = read_whole(locations.store_of(location), location.name)
         try:
             found = json.loads(text)
             if found["version"] > VERSION:
                 raise CheckpointError(
-                    f"{place} is a layout of version {found['version']}, and this "
+                    f"{location} is a layout of version {found['version']}, and this "
                     f"ckptstructs reads up to {VERSION}. Upgrade ckptstructs."
                 )
             return cls._from_json(found)
         except (*_NONSENSE, re.error, zlib.error) as error:
             raise CheckpointError(
-                f"{place} is not a valid layout: {error!r}."
+                f"{location} is not a valid layout: {error!r}."
             ) from None
 
     def _as_json(self) -> dict[str, Any]:

@@ -11,7 +11,7 @@ _GATES_OF_A_GRU = ("reorder", 1, (1, 0, 2))
 
 
 def sources(keys: Mapping[str, str], *, is_gru: bool) -> dict[str, Source]:
-    """By the name of the cell's weight. `keys` are by role, and may lack the biases."""
+    """The source of each of a cell's weights. `keys` are by role, and may lack the biases."""
     gates = (_GATES_OF_A_GRU,) if is_gru else ()
     found = {
         name: Source((keys[role],), (("transpose", (1, 0)), *gates))

@@ -13,7 +13,9 @@ from ckptstructs.layouts.steps import Source
 
 
 class ToTorch:
-    """`read` gives a weight by its path in the layout, and `held` has the type of each.
+    """Computes torch's tensors from Keras's weights.
+
+    `read` gives a weight by its path in the layout, and `dtype_of` has the type of each.
 
     Attributes:
         specs: Those of the tensors that these weights make, with duplicates and constants.
@@ -23,13 +25,13 @@ class ToTorch:
     def __init__(
         self,
         layout: WeightLayout,
-        held: Mapping[str, DType],
+        dtype_of: Mapping[str, DType],
         read: Callable[[str], Array],
     ) -> None:
         self._layout, self._read = layout, read
         self._paths: dict[str, list[str]] = {}
         shares: dict[str, dict[object, float]] = {}
-        for path in filter(held.__contains__, layout.weights):
+        for path in filter(dtype_of.__contains__, layout.weights):
             source = layout.weights[path]
             for key in source.keys:
                 self._paths.setdefault(key, []).append(path)
@@ -41,7 +43,7 @@ class ToTorch:
             if () not in parts and sum(parts.values()) < 1 - 1e-9
         ]
         self.specs = {
-            key: Spec(held[own[0]], layout.shapes[key])
+            key: Spec(dtype_of[own[0]], layout.shapes[key])
             for key, own in self._paths.items()
         }
         for key, array in layout.constants.items():
@@ -59,12 +61,12 @@ class ToTorch:
             source = layout.weights[path]
             parts = source.undone(self._read(path), layout.shapes_of(source))
             values = parts[source.keys.index(key)]
-            place = Source((key,), source.part()).made_of([whole])
+            target = Source((key,), source.part()).made_of([whole])
             first = written.setdefault(source.part(), path)
-            if first != path and not np.array_equal(place, values, equal_nan=True):
+            if first != path and not np.array_equal(target, values, equal_nan=True):
                 raise CheckpointError(
                     f"{first} and {path} differ, but in torch they are one tensor, {key}. "
                     "Share one weight in the Keras model too."
                 )
-            place[...] = values
+            target[...] = values
         return whole

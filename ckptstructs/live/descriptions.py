@@ -69,10 +69,10 @@ def copier(value: Any) -> Callable[[Any], Any]:
     encoder = Encoder()
     description = encoder.encode(value, ())
     arrays = {
-        s: a.copy() for s, a in encoder.arrays().items() if s not in encoder.spread
+        s: a.copy() for s, a in encoder.arrays().items() if s not in encoder.sharded
     }
-    leaves = encoder.spread
-    undoing = [leaf.handler.backend(leaf).keep([leaf]) for leaf in leaves.values()]
+    leaves = encoder.sharded
+    undoing = [leaf.handler.backend(leaf).snapshot([leaf]) for leaf in leaves.values()]
 
     def copy(like: Any) -> Any:
         for undo in undoing:
@@ -87,7 +87,7 @@ def copier(value: Any) -> Callable[[Any], Any]:
 class Encoder:
     def __init__(self, *, is_inline: bool = False) -> None:
         self._named: dict[str, Array] = {}
-        self.spread: dict[str, Any] = {}
+        self.sharded: dict[str, Any] = {}
         self._packed, self._is_inline = bytearray(), is_inline
 
     def arrays(self) -> dict[str, Array]:
@@ -125,11 +125,11 @@ class Encoder:
             return {"span": [len(self._packed) - array.nbytes, len(self._packed)]}
         return {"key": self._name(array, at)}
 
-    def store_spread(self, leaf: Any, at: At) -> dict[str, Any]:
-        """As `store`, for the `ArrayLeaf` of an array that is saved by slices."""
+    def store_sharded(self, leaf: Any, at: At) -> dict[str, Any]:
+        """Stores the `ArrayLeaf` of an array that is saved by slices, and describes it."""
         if self._is_inline:
             raise UnsavableError("it lies across processes")
-        self.spread[suffix := self._name(leaf, at)] = leaf
+        self.sharded[suffix := self._name(leaf, at)] = leaf
         return {"key": suffix}
 
     def _name(self, array: Any, at: At) -> str:
@@ -186,7 +186,7 @@ class Decoder:
             raise DoesNotFitError(f"has a wrong description ({error!r})") from error
 
     def decode(self, description: Any, like: Any) -> Any:
-        """Also takes a node, for the member of a structure that is not folded."""
+        """Makes the value of a description, or of a node for a member that is not folded."""
         if isinstance(description, dict):
             return handler_of_tag(description["type"]).restore(description, like, self)
         if isinstance(description, list):

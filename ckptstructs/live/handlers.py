@@ -66,14 +66,14 @@ class Handler:
         return self.is_tracked
 
     def parts(self, value: Any) -> Parts:
-        """Its children by name, among which are all that are tracked."""
+        """A value's children by name, among which are all that are tracked."""
         return []
 
     def content(self, value: Any, scan: Any) -> Content:
         return Content(WEIGHTS if self.is_tracked else NO_ARRAYS, is_plain=False)
 
     def identity(self, value: Any, slot: Any) -> Hashable:
-        """Equal for the objects that share a node. None if each place has its own."""
+        """A key for the objects that share a node, or None if each slot has its own."""
         return id(value)
 
     def node(self, walk: Any, value: Any, slot: Any) -> Node:
@@ -107,7 +107,7 @@ UNTRACKED_TYPES: set[type] = set()
 
 
 def register(*handlers: Handler) -> None:
-    """Of two handlers that claim a value, the one that was registered later has it."""
+    """Adds a handler. Of two that claim a value, the one that was added later has it."""
     for handler in handlers:
         _REGISTERED.append(handler)
         _BY_TAG.update(dict.fromkeys(handler.tags, handler))
@@ -148,7 +148,7 @@ def is_never_tracked(value: Any) -> bool:
 
 
 def may_hold_state(value: Any) -> bool:
-    """False for plain data, and for lists and dicts with nothing else in them."""
+    """Whether a value is more than plain data, or lists and dicts of that."""
     return handler_for(value).may_hold_state(value, ())
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ckptstructs.formats.bundle import specs
+from ckptstructs.formats.bundle import protos
 from ckptstructs.graph import dtypes, regions
 from ckptstructs.graph.dtypes import Array, DType, Shape, Spec
 from ckptstructs.graph.nodes import Node, VariableNode
@@ -53,14 +53,14 @@ class Backend(abc.ABC):
         """The arrays may be the variables' own memory. Devices and sharding stay."""
 
     @abc.abstractmethod
-    def keep(self, variables: Sequence[Any]) -> Action:
+    def snapshot(self, variables: Sequence[Any]) -> Action:
         """Returns what puts the present values back. It keeps none on an accelerator."""
 
     def watch(self, variables: Sequence[Any]) -> Callable[[], list[int]]:
         """Returns what lists the positions of those that are seen to have changed since."""
         return list
 
-    def held_dtype(self, variable: Any) -> DType | None:
+    def actual_dtype(self, variable: Any) -> DType | None:
         """The type in which the values really lie, if that may not be the variable's."""
         return None
 
@@ -163,31 +163,31 @@ class ArrayHandler(Handler):
         return self.tags[0]
 
     def shape(self, array: Any) -> Shape | None:
-        """None if a load is to decide it."""
+        """An array's shape, or None if a load is to decide it."""
         return tuple(array.shape)
 
     def has_values(self, array: Any) -> bool:
-        """False for one that only holds a place for a load to fill."""
+        """Whether an array is more than a placeholder for a load to fill."""
         return True
 
     def facts(self, array: Any) -> Mapping[str, Any]:
-        """Those for the node of an array that must stay the object that it is."""
+        """What to note on the node of an array that must stay the object that it is."""
         return {}
 
     def is_dense(self, array: Any) -> bool:
         """Whether it is a dense array of numbers that a checkpoint has a type for."""
         dtype = dtypes.named(dtype_name(array))
-        return dtype.is_number and specs.is_storable(dtype)
+        return dtype.is_number and protos.is_storable(dtype)
 
     def is_sharded(self, array: Any) -> bool:
         """Whether some process may lack a part of it."""
         return False
 
-    def is_spread(self, array: Any) -> bool:
+    def is_distributed_array(self, array: Any) -> bool:
         """Whether its backend is a `ShardedBackend`."""
         return self.is_sharded(array)
 
-    def spread_like(self, like: Any, spec: Spec) -> Any:
+    def sharded_like(self, like: Any, spec: Spec) -> Any:
         """Makes an array to be filled, which lies across processes as `like` does.
 
         None if `like` gives it no such layout.
@@ -203,7 +203,7 @@ class ArrayHandler(Handler):
         return True
 
     def memory(self, array: Any) -> Hashable:
-        """Equal for arrays that share their memory. None if that never changes."""
+        """A key for arrays that share their memory, or None if that never changes."""
         return None
 
     def can_fill(self, array: Any, holder: Any = None) -> bool:
@@ -213,7 +213,7 @@ class ArrayHandler(Handler):
         """
         return False
 
-    def keep(self, array: Any) -> Action:
+    def snapshot(self, array: Any) -> Action:
         """Returns what puts the present values back into `array`."""
         raise NotImplementedError
 
@@ -237,14 +237,18 @@ class ArrayHandler(Handler):
         return node
 
     def describe(self, value: Any, encoder: Encoder, at: At) -> Any:
-        if self.is_spread(value) and self.is_dense(value) and self.has_values(value):
+        if (
+            self.is_distributed_array(value)
+            and self.is_dense(value)
+            and self.has_values(value)
+        ):
             return {
                 "type": "array",
                 "of": self.sort(value),
                 "shape": tuple(value.shape),
                 "dtype": dtype_name(value),
                 "sharded": self.is_sharded(value),
-                **encoder.store_spread(ArrayLeaf(value), at),
+                **encoder.store_sharded(ArrayLeaf(value), at),
             }
         sort, array = self.to_numpy(value)
         found = {"type": "array", "of": sort, "shape": array.shape}
@@ -268,7 +272,7 @@ class ArrayHandler(Handler):
             raise ValueError(f"{sort} is no sort of array.")
         if "dtype" in description:
             spec = Spec(dtypes.named(description["dtype"]), tuple(description["shape"]))
-            if (blank := maker.spread_like(like, spec)) is not None:
+            if (blank := maker.sharded_like(like, spec)) is not None:
                 return _filled_by_slices(ArrayLeaf(blank), description, decoder)
         is_placed = isinstance(handler_for(like), ArrayHandler)
         if description.get("sharded") and maker.is_in_a_job() and not is_placed:

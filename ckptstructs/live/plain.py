@@ -125,7 +125,7 @@ class PlainLoad:
             self._resizes.append(partial(self._reorder, holder, order, new))
 
     def _reorder(self, holder: Holder, order: Members, new: dict[Any, Any]) -> None:
-        """`order` has each key with its present one, if it has one."""
+        """Puts keys in the file's order. `order` has each with its present key, if it has one."""
         present = dict(holder.handler.members(holder.value))
         members = [(k, new[k] if own is NOTHING else present[own]) for k, own in order]
         holder.become(holder.edits.put(holder.handler, holder.value, members))
@@ -252,7 +252,7 @@ class PlainLoad:
 
     def _fill(self, handler: ArrayHandler, old: Any, new: Any) -> None:
         if self._live.edits.on_undo:
-            self._live.edits.on_undo(handler.keep(old))
+            self._live.edits.on_undo(handler.snapshot(old))
         handler.fill(old, new)
 
     @cached_property

@@ -34,19 +34,21 @@ class ShardedBackend(Backend):
         """An array for each region of its share."""
 
     def knows_all_holders(self, variable: Any) -> bool:
-        """False if its mesh has only some processes. The others may then have copies."""
+        """Whether its mesh has all processes. If not, the others may have copies."""
         return True
 
     def is_whole_here(self, variable: Any) -> bool:
-        held = sum(map(regions.count, self.share(variable)))
-        return held == math.prod(variable._shape)
+        shards = sum(map(regions.count, self.share(variable)))
+        return shards == math.prod(variable._shape)
 
-    def joined(self, variable: Any, held: Sequence[Region], box: Region) -> Array:
+    def joined(self, variable: Any, shards: Sequence[Region], box: Region) -> Array:
         """These regions, in their places in a box that is otherwise zero."""
-        if list(held) == [box]:
-            return self.read_regions(variable, held)[0]
+        if list(shards) == [box]:
+            return self.read_regions(variable, shards)[0]
         array = np.zeros(regions.shape_of(box), dtypes.named(variable._dtype).numpy)
-        for region, part in zip(held, self.read_regions(variable, held), strict=True):
+        for region, part in zip(
+            shards, self.read_regions(variable, shards), strict=True
+        ):
             array[regions.index(region, box)] = part
         return array
 
@@ -69,7 +71,7 @@ class ShardedBackend(Backend):
 
         return Incoming(arrays, assign)
 
-    def keep(self, variables: Sequence[Any]) -> Action:
+    def snapshot(self, variables: Sequence[Any]) -> Action:
         copies = [
             (v, [part.copy() for part in self.read_regions(v, list(self.share(v)))])
             for v in variables

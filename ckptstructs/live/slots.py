@@ -67,7 +67,7 @@ class Slot(NamedTuple):
         return bool(self.holder and self.holder.can_change)
 
     def set(self, value: Any) -> None:
-        """It takes effect at the next `Edits.flush`."""
+        """Puts a value in the slot, as of the next `Edits.flush`."""
         if holder := self.holder:
             if not holder.changes:
                 holder.edits.note(holder)

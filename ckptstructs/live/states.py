@@ -67,7 +67,7 @@ class State(abc.ABC):
 
     @abc.abstractmethod
     def write(self, arrays: Arrays, session: Any) -> None:
-        """Takes the arrays that `objection` has last passed, or those of `keep`."""
+        """Takes the arrays that `objection` has last passed, or those of `snapshot`."""
 
     def locate(self, path_of: Callable[[Any], str | None]) -> None:  # noqa: B027
         """Learns what path a variable has in the file, if the state refers to variables."""
@@ -91,7 +91,7 @@ class State(abc.ABC):
         """How many items it has, if a load must leave it as many. Otherwise 0."""
         return 0
 
-    def keep(self, session: Any) -> Action:
+    def snapshot(self, session: Any) -> Action:
         """Returns what puts the present state back."""
         present = self.read(session)
         return lambda: self.write(present, session)
@@ -139,7 +139,7 @@ class ObjectState(State):
         state, self._incoming = self._incoming, NOTHING
         self._put(state)
 
-    def keep(self, session: Any) -> Action:
+    def snapshot(self, session: Any) -> Action:
         if (present := self.live_value()) is NOTHING:
             return lambda: None
         try:

@@ -316,7 +316,7 @@ class Structure(Handler):
         holder.seen = [(key, part) for _, key, part in named]
         walk.make_room(len(named))
         return {
-            n: walk.reach(part, node, n, Slot(holder, key)) for n, key, part in named
+            n: walk.node_for(part, node, n, Slot(holder, key)) for n, key, part in named
         }
 
     def describe(self, value: Any, encoder: Encoder, at: At) -> Any:

@@ -30,30 +30,30 @@ class Transfer:
         return found
 
     def _groups(
-        self, held: Sequence[Any]
+        self, variables: Sequence[Any]
     ) -> list[tuple[Backend, Sequence[int], Sequence[Any]]]:
         """Each backend, with the positions that it serves and what it takes for them."""
         known = self._found.get
-        found = [known(id(v)) or self._backend_of(v) for v in held]
+        found = [known(id(v)) or self._backend_of(v) for v in variables]
         backends, taken = zip(*found, strict=True) if found else ((), ())
         if len(distinct := dict.fromkeys(backends)) == 1:
-            return [(backends[0], range(len(held)), taken)]
+            return [(backends[0], range(len(variables)), taken)]
         groups: list[tuple[Backend, Sequence[int], Sequence[Any]]] = []
         for backend in distinct:
             positions = [n for n, other in enumerate(backends) if other == backend]
             groups.append((backend, positions, [taken[n] for n in positions]))
         return groups
 
-    def read(self, held: Sequence[Any]) -> list[Array]:
+    def read(self, variables: Sequence[Any]) -> list[Array]:
         arrays: dict[int, Array] = {}
-        for backend, positions, some in self._groups(held):
+        for backend, positions, some in self._groups(variables):
             arrays.update(zip(positions, backend.read(some), strict=True))
-        return [arrays[index] for index in range(len(held))]
+        return [arrays[index] for index in range(len(variables))]
 
-    def receive(self, held: Sequence[Any], specs: Sequence[Spec]) -> Incoming:
+    def receive(self, variables: Sequence[Any], specs: Sequence[Spec]) -> Incoming:
         arrays: dict[int, Array] = {}
         parts = []
-        for backend, positions, some in self._groups(held):
+        for backend, positions, some in self._groups(variables):
             part = backend.receive(some, [specs[n] for n in positions])
             arrays.update(zip(positions, part.arrays, strict=True))
             parts.append(part.assign)
@@ -62,27 +62,31 @@ class Transfer:
             for assign_part in parts:
                 assign_part()
 
-        return Incoming([arrays[index] for index in range(len(held))], assign)
+        return Incoming([arrays[index] for index in range(len(variables))], assign)
 
-    def watch(self, held: Sequence[Any]) -> Callable[[], list[int]]:
+    def watch(self, variables: Sequence[Any]) -> Callable[[], list[int]]:
         """Returns what lists the positions of those that are seen to have changed since."""
-        groups = [(at, backend.watch(some)) for backend, at, some in self._groups(held)]
+        groups = [
+            (at, backend.watch(some)) for backend, at, some in self._groups(variables)
+        ]
         return lambda: [at[n] for at, changed in groups for n in changed()]
 
-    def fills_in_place(self, held: Sequence[Any]) -> bool:
-        groups = self._groups(held)
+    def fills_in_place(self, variables: Sequence[Any]) -> bool:
+        groups = self._groups(variables)
         return any(backend.fills_in_place(some) for backend, _, some in groups)
 
-    def keep(self, held: Sequence[Any]) -> Action:
+    def snapshot(self, variables: Sequence[Any]) -> Action:
         undo = contextlib.ExitStack()
-        for backend, _, some in self._groups(held):
-            undo.callback(backend.keep(some))
+        for backend, _, some in self._groups(variables):
+            undo.callback(backend.snapshot(some))
         return undo.close
 
-    def copy(self, held: Sequence[Any]) -> Action:
-        """As `keep`, but it outlasts training, in which JAX gives its arrays away."""
-        whole = [variable for variable in held if not self.sharded(variable)]
-        put_back = self.keep([variable for variable in held if self.sharded(variable)])
+    def copy(self, variables: Sequence[Any]) -> Action:
+        """Returns what puts the present values back, even after JAX has given its arrays away."""
+        whole = [variable for variable in variables if not self.sharded(variable)]
+        put_back = self.snapshot(
+            [variable for variable in variables if self.sharded(variable)]
+        )
         copies = [array.copy() for array in self.read(whole)]
         specs = [Spec(dtypes.of_array(array), array.shape) for array in copies]
 
@@ -96,13 +100,13 @@ class Transfer:
         return restore
 
     def sharded(self, variable: Any) -> ShardedBackend | None:
-        """Its backend, if it lies across processes."""
+        """A variable's backend, if it lies across processes."""
         backend: Any = self._backend_of(variable)[0]
         return backend if backend.is_sharded else None
 
-    def held_dtype(self, variable: Any) -> DType | None:
+    def actual_dtype(self, variable: Any) -> DType | None:
         backend, taken = self._backend_of(variable)
-        return backend.held_dtype(taken)
+        return backend.actual_dtype(taken)
 
     def runs_own_code(self, variable: Any) -> bool:
         backend, taken = self._backend_of(variable)

@@ -106,16 +106,16 @@ class Walk:
         self._by_handler: dict[Handler, list[Node]] = defaultdict(list)
         self._unvisited: deque[Node] = deque()
         top = root.model if isinstance(root, FitRoot) else root
-        self.root = self._reach_root(top, None, "")
+        self.root = self._node_for_root(top, None, "")
         self.visit_new_nodes()
         if isinstance(root, FitRoot):
             self._add_fit(root)
         for handler in registered():
             handler.complete(self)
 
-    def _reach_root(self, root: Any, parent: Node | None, name: str) -> Node:
+    def _node_for_root(self, root: Any, parent: Node | None, name: str) -> Node:
         check_root(root)
-        return self.reach(root, parent, name, Slot())
+        return self.node_for(root, parent, name, Slot())
 
     def _add_fit(self, root: FitRoot) -> None:
         holder = self.attach(self.root, FIT, object())
@@ -127,7 +127,7 @@ class Walk:
             self.attach(holder, name, state).role = Role.FIT
         if root.users_state is not None:
             holder.add(
-                USERS_STATE, self._reach_root(root.users_state, holder, USERS_STATE)
+                USERS_STATE, self._node_for_root(root.users_state, holder, USERS_STATE)
             )
         self.visit_new_nodes()
 
@@ -197,7 +197,7 @@ class Walk:
         self._refusals[node] = reason
 
     def attach(self, parent: Node, name: str, value: Any) -> Node:
-        parent.add(name, child := self.reach(value, parent, name))
+        parent.add(name, child := self.node_for(value, parent, name))
         return child
 
     def attach_all(self, parent: Node, parts: Parts) -> None:
@@ -205,12 +205,12 @@ class Walk:
         for name, value in parts:
             if name in parent.children:
                 self.refuse(parent, f"two of its keys are both written {name!r}")
-            parent.children[name] = self.reach(value, parent, name)
+            parent.children[name] = self.node_for(value, parent, name)
 
     def make_room(self, count: int) -> None:
         check_count(len(self.nodes) + count)
 
-    def reach(
+    def node_for(
         self, value: Any, parent: Node | None, name: str, slot: Slot | None = None
     ) -> Node:
         """The node of `value`, which gets its path from `parent` if it is new."""

@@ -12,7 +12,7 @@ from ckptstructs.graph.nodes import LayerNode, LeafNode, Node, OptimizerNode
 from ckptstructs.graph.paths import quoted
 from ckptstructs.graph.roles import Role
 from ckptstructs.graph.schemes import HOOKS, Scheme
-from ckptstructs.graph.traversal import leaves_among, reach
+from ckptstructs.graph.traversal import leaves_among, reachable
 from ckptstructs.matching import growth
 from ckptstructs.matching.match import Match
 from ckptstructs.matching.pairing import (
@@ -77,7 +77,7 @@ def mismatch_error(
 
 
 def _usable(advice: str, unavailable: Collection[str]) -> str:
-    """Its sentences, up to the first that names an unavailable argument."""
+    """The sentences of some advice, up to the first that names an unavailable argument."""
     sentences = re.split(r"(?<=\.) (?=[A-Z])", advice)
     return " ".join(
         itertools.takewhile(
@@ -95,7 +95,9 @@ def cautions(
 
 def _cautions(name: str, plan: Plan, has_loose_slots: bool) -> Iterator[str]:
     active = set(plan.active) if plan.match.unsure else ()
-    has_loose_slots |= any(len(leaves_among(reach(n))) > 2 for n in plan.match.loose)
+    has_loose_slots |= any(
+        len(leaves_among(reachable(n))) > 2 for n in plan.match.loose
+    )
     if kept := [node.path for node in plan.beyond_format]:
         yield (
             f"In loading {name}, {shortened(kept)} is not in the file, whose format cannot "
@@ -298,7 +300,7 @@ def _lookalikes(ours: list[Node], theirs: list[Node]) -> list[tuple[Node, Node]]
 
 def _likely_subtree(match: Match) -> str | None:
     """The part of the file that the most weights would load from."""
-    candidates = [n for n in reach(match.saved)[1:40] if n.depth < 3 and n.children]
+    candidates = [n for n in reachable(match.saved)[1:40] if n.depth < 3 and n.children]
 
     def score(node: Node) -> int:
         trial = Match(match.live, node, {}, [], match.scheme)

@@ -45,7 +45,7 @@ class Placement(NamedTuple):
         into[_index(targets)] = old[_index(sources)]
 
     def of_slot(self, old: Shape, new: Shape | None = None) -> "Placement | None":
-        """For a slot of these shapes, which may lack axes or have a size of one on them.
+        """The placement for a slot of these shapes, which may lack axes or have a size of one.
 
         None if it does not show which axes it has.
         """
@@ -72,7 +72,7 @@ class Placement(NamedTuple):
 
 
 def _index(positions: Sequence[Array]) -> tuple[Any, ...]:
-    """With a slice for each run, which is quicker. At most one axis is in another order."""
+    """An index of these positions, with a slice for each run. At most one axis is no run."""
     return tuple(
         slice(some[0], some[-1] + 1)
         if some.size and (np.diff(some) == 1).all()
@@ -82,7 +82,7 @@ def _index(positions: Sequence[Array]) -> tuple[Any, ...]:
 
 
 def leading(old: Shape, new: Shape) -> Placement | None:
-    """None unless the new shape is at least as large on every axis."""
+    """The placement in which old values lead, or None if the new shape is smaller anywhere."""
     if len(old) != len(new) or any(o > n for o, n in zip(old, new, strict=True)):
         return None
     return Placement(tuple(map(Axis.leading, old, new)))

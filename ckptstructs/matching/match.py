@@ -18,7 +18,7 @@ from ckptstructs.graph.traversal import (
     ancestors,
     holds_weights,
     leaves_among,
-    reach,
+    reachable,
 )
 from ckptstructs.matching.pairers import PAIRERS, lineups, of_optimizers
 from ckptstructs.matching.pairers.of_data import Way, way_to_load
@@ -256,7 +256,7 @@ class Match(Known):
             left = {
                 node
                 for root in (self.live, self.saved)
-                for node in reach(root, self.skipped, unfolded=self.unfolded)
+                for node in reachable(root, self.skipped, unfolded=self.unfolded)
             }
             for leaf in leaves_among(self.partners):
                 if left.isdisjoint(
@@ -271,7 +271,7 @@ class Match(Known):
         if not (isinstance(self.saved, StackNode) and isinstance(self.live, LayerNode)):
             return
         sides = [
-            [n for n in reach(root) if isinstance(n, LayerNode) and n.label.chosen]
+            [n for n in reachable(root) if isinstance(n, LayerNode) and n.label.chosen]
             for root in (self.live, self.saved)
         ]
         is_flat = not any(
@@ -310,7 +310,7 @@ class Match(Known):
                 self._accept(found, ours, theirs)
 
     def _doubt_twins_by_order(self, has_order: bool) -> None:
-        for model in reach(self.live):
+        for model in reachable(self.live):
             partners = self.partners.get(model, ())
             if isinstance(model, StackNode) and not any(
                 getattr(theirs, "wiring", ()) for theirs in partners
@@ -330,8 +330,8 @@ def _past_wrappers(ours: Node, theirs: Node) -> Node:
     for edge in torch_names.WRAPPERS:
         inner = theirs.children.get(edge)
         if inner and not isinstance(inner, LeafNode) and edge not in ours.members:
-            inside = set(reach(inner))
-            if inside.issuperset(leaves_among(reach(theirs))):
+            inside = set(reachable(inner))
+            if inside.issuperset(leaves_among(reachable(theirs))):
                 return _past_wrappers(ours, inner)
     return theirs
 

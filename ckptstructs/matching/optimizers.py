@@ -12,7 +12,7 @@ from ckptstructs.graph.nodes import (
     VariableNode,
 )
 from ckptstructs.graph.roles import OPTIONAL
-from ckptstructs.graph.traversal import leaves_among, reach
+from ckptstructs.graph.traversal import leaves_among, reachable
 from ckptstructs.matching.pairing import Known
 
 _SAME_STATE = {"AdamW": "Adam"}
@@ -84,9 +84,11 @@ def not_loaded(
             model.children.get("optimizer") if isinstance(model, LayerNode) else None
         )
         if optimizer in match.partners and optimizer and is_at_its_start:
-            weights = reach(model, (), lambda node: False)
+            weights = reachable(model, (), lambda node: False)
             if any(isinstance(n, VariableNode) and is_at_its_start(n) for n in weights):
-                warm.update(n for n in reach(optimizer) if isinstance(n, OptimizerNode))
+                warm.update(
+                    n for n in reachable(optimizer) if isinstance(n, OptimizerNode)
+                )
     has_schedule = any(not isinstance(n.children.get(_RATE), LeafNode) for n in warm)
     for ours in active:
         if not isinstance(ours, OptimizerNode):
@@ -94,8 +96,8 @@ def not_loaded(
         for node in (ours, *match.partners.get(ours, ())):
             slots = list(getattr(node, "slots", {}).values())
             if ours in warm and has_schedule:
-                yield from (node, *reach(node), *slots)
+                yield from (node, *reachable(node), *slots)
             elif ours in warm and _RATE in node.children:
-                yield from reach(node.children[_RATE])
+                yield from reachable(node.children[_RATE])
             if ours.children.get(_COUNT) in match.skipped:
                 yield from slots

@@ -12,7 +12,7 @@ from ckptstructs.graph.traversal import (
     holds_weights,
     is_firm,
     leaves_among,
-    reach,
+    reachable,
 )
 
 Layers = list[LayerNode]
@@ -68,7 +68,7 @@ class Known:
         if not self.renamed or layer in self.renamed:
             return bool(self.renamed)
         return holds_weights(layer) and not leaves_among(
-            reach(layer, self.renamed, is_firm)
+            reachable(layer, self.renamed, is_firm)
         )
 
     def free(

@@ -20,7 +20,7 @@ from ckptstructs.graph.nodes import (
     form_of,
 )
 from ckptstructs.graph.roles import FIRM, PLAIN, RULES, Absence, Role
-from ckptstructs.graph.traversal import holds_weights, reach
+from ckptstructs.graph.traversal import holds_weights, reachable
 from ckptstructs.matching import optimizers
 from ckptstructs.matching.match import Match
 
@@ -115,7 +115,7 @@ class Plan:
         blocked: Collection[Node] = (),
         enters: Callable[[Node], bool] | None = None,
     ) -> list[Node]:
-        return reach(node, blocked, enters, self.match.unfolded)
+        return reachable(node, blocked, enters, self.match.unfolded)
 
     def _leaves(self, nodes: Iterable[Node]) -> list[Node]:
         unfolded = self.match.unfolded
@@ -128,7 +128,7 @@ class Plan:
         return set(self._live_nodes).difference(others)
 
     def leaves_under(self, node: Node) -> list[Node]:
-        """Those that are loaded with a node which is loaded in one piece."""
+        """The leaves that are loaded with a node which is loaded in one piece."""
         match = self.match
         if not (node.children or node in match.unfolded):
             return self._leaves([node])
@@ -324,7 +324,9 @@ class Plan:
                 continue
             spare = [layer for layer in theirs.stack.values() if layer not in partners]
             for layer in ours.stack.values() if theirs in owners else ():
-                inside = [] if layer in partners else reach(layer, self.match.skipped)
+                inside = (
+                    [] if layer in partners else reachable(layer, self.match.skipped)
+                )
                 for inner in inside[1:]:
                     if isinstance(inner, LayerNode) and not inner.is_built:
                         path = inner.path.removeprefix(f"{layer.path}/")

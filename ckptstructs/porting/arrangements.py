@@ -31,13 +31,13 @@ def of_shape(source: Source, have: Shape, want: Shape) -> list[Source]:
 
 
 def of_a_longer_table(source: Source, have: int, want: int) -> list[Source]:
-    """Keras may have fewer positions, or leave out the rows before torch's first."""
+    """The runs of a table's rows that a shorter one may have: its first, or those after a few."""
     starts = (have - want, 0) if have - want <= MOST_RESERVED_ROWS else (0, 1, 2)
     return [source.then(("slice", 0, start, start + want)) for start in starts]
 
 
 def _effect(shape: Shape, order: tuple[int, ...]) -> tuple[object, ...]:
-    """Equal for two transposes that move the values alike."""
+    """A key that is equal for two transposes which move the values alike."""
     runs: list[
         list[int]
     ] = []  # Of axes that stay together: their size and their stride.
@@ -51,7 +51,7 @@ def _effect(shape: Shape, order: tuple[int, ...]) -> tuple[object, ...]:
 
 
 def _orders(have: Shape, want: Shape) -> Iterator[tuple[Shape, tuple[int, ...]]]:
-    """Each is a shape to see the tensor in, and the order in which to take those axes."""
+    """Pairs of a shape to see the tensor in, and the order in which to take those axes."""
     axes, sizes = tuple(range(len(have))), [size for size in want if size > 1]
     if len(have) == 1 or (len(sizes) <= 1 and sum(size > 1 for size in have) <= 1):
         yield have, axes
@@ -74,7 +74,7 @@ def _orders(have: Shape, want: Shape) -> Iterator[tuple[Shape, tuple[int, ...]]]
 
 
 def _of_a_matrix(have: Shape, want: Shape) -> Iterator[tuple[Shape, tuple[int, ...]]]:
-    """Keras may have its rows, or its columns, as several axes: heads, and their width."""
+    """The orders for a matrix, whose rows or columns Keras may have as several axes."""
     axes = range(len(want))
     choices = [rows for n in axes[1:] for rows in itertools.combinations(axes, n)]
     # Keras has the outputs last, and torch has them in the rows.

@@ -9,7 +9,7 @@ import numpy as np
 
 from ckptstructs.adapters.keras.twin import Call, KerasTwin, Unit, Weight
 from ckptstructs.graph.dtypes import Array, Shape
-from ckptstructs.layouts import likeness
+from ckptstructs.layouts import traces
 from ckptstructs.layouts.steps import Source
 from ckptstructs.layouts.traces import Trace, Use
 from ckptstructs.porting import arrangements, parts
@@ -90,15 +90,15 @@ class Candidates:
 
     def is_known(self, values: Array) -> bool:
         """Whether torch has computed these values, in any order."""
-        apart = likeness.distances(likeness.fingerprint(values), self.results)
+        apart = traces.distances(traces.fingerprint(values), self.results)
         return bool(apart.min(initial=np.inf) < self.limit / 5)
 
     def for_leaf(
         self, call: Call, claimed: Collection[Any], taken: Collection[str]
     ) -> list[Candidate]:
-        """All that give a recorded output or, if none is of that build, guesses."""
+        """The candidates that give a recorded output or, if none is of that build, guesses."""
         given = call.first_input()
-        apart = likeness.distances(likeness.fingerprint(given), self._inputs)
+        apart = traces.distances(traces.fingerprint(given), self._inputs)
         uses = self.trace.uses
         errors = dict(zip(uses, apart.tolist(), strict=True))
         near = [uses[number] for number in np.flatnonzero(apart < self.limit)]
@@ -175,7 +175,7 @@ class Candidates:
                 self.assign(sources)
                 output = call.output()
                 error = min(
-                    (likeness.difference(output, one) for one in use.outputs),
+                    (traces.difference(output, one) for one in use.outputs),
                     default=np.inf,
                 )
                 tried = Candidate(sources, use, error, input_errors[whole])
@@ -270,7 +270,7 @@ class Candidates:
     def _combinations(
         self, weights: Sequence[Weight], taken: Collection[str], most: int
     ) -> list[dict[Weight, Source]]:
-        """Those that keep closest to the order of use come first."""
+        """Ways to fill these weights with free tensors, those closest to the order of use first."""
         partial: list[tuple[int, dict[Weight, Source]]] = [(0, {})]
         for weight in weights:
             longer = []
@@ -287,12 +287,12 @@ class Candidates:
         return [sources for _, sources in partial]
 
     def _by_any_result(self, call: Call, taken: Collection[str]) -> list[Candidate]:
-        """For a layer that does the work of several of torch's, as a separable convolution does."""
+        """Weights with which a layer gives any value of torch's, as when it does two jobs."""
         for sources in self._combinations(call.unit.weights, taken, _MOST_TRIES):
             self.assign(sources)
             for is_activated in (False, True):
-                values = likeness.fingerprint(call.output(is_activated=is_activated))
-                error = likeness.distances(values, self.results).min(initial=np.inf)
+                values = traces.fingerprint(call.output(is_activated=is_activated))
+                error = traces.distances(values, self.results).min(initial=np.inf)
                 if error < self.limit / 20 and values[0]:
                     return [Candidate(sources, None, float(error), 0.0)]
         return []

@@ -9,9 +9,8 @@ import numpy as np
 
 from ckptstructs.adapters.keras.twin import Call, Unit, on_host
 from ckptstructs.errors import shortened
-from ckptstructs.layouts import likeness
-from ckptstructs.layouts.likeness import Fingerprint
-from ckptstructs.layouts.traces import Use
+from ckptstructs.layouts import traces
+from ckptstructs.layouts.traces import Fingerprint, Use
 from ckptstructs.porting.candidates import Candidate, Candidates
 from ckptstructs.porting.search import JUMP, Attempt
 
@@ -43,7 +42,7 @@ class _Seen:
 
 
 def _fingerprints(nested: Any) -> list[Fingerprint]:
-    return [likeness.fingerprint(a) for _, a in on_host(nested) if a.dtype.kind == "f"]
+    return [traces.fingerprint(a) for _, a in on_host(nested) if a.dtype.kind == "f"]
 
 
 def _first_jump(attempt: Attempt, floor: float) -> tuple[Unit, Candidate] | None:
@@ -70,12 +69,12 @@ class Diagnosis:
         self._pairs = {c.unit: c.taken for c in attempt.choices if c.taken.use}
         # With the parts and the fusions of torch's layers that were paired.
         uses = [pair.use for pair in self._pairs.values() if pair.use]
-        paired = [likeness.fingerprint(one) for use in uses for one in use.outputs]
+        paired = [traces.fingerprint(one) for use in uses for one in use.outputs]
         self._known = np.array([*candidates.results, *paired])
         self._outputs = candidates.model.run(self._before, self._after)
 
     def _before(self, call: Call) -> None:
-        self._inputs.setdefault(call.unit, likeness.fingerprint(call.first_input()))
+        self._inputs.setdefault(call.unit, traces.fingerprint(call.first_input()))
         self._ends.setdefault(call.unit, len(self._seen))
 
     def _after(self, call: Call, result: Any) -> None:
@@ -85,7 +84,7 @@ class Diagnosis:
             )
 
     def finding(self, output_key: str, floor: float) -> Finding:
-        """`output_key` is that of the output which is furthest from torch's.
+        """Says what differs first. `output_key` names the output that is furthest from torch's.
 
         A layer that is off by no more than `floor` is not blamed.
         """
@@ -115,7 +114,7 @@ class Diagnosis:
             return self._at_layer(
                 attempt.stuck_at, attempt.misses.get(attempt.stuck_at, Candidate({}))
             )
-        values = likeness.fingerprint(dict(self._outputs).get(output_key, np.zeros(0)))
+        values = traces.fingerprint(dict(self._outputs).get(output_key, np.zeros(0)))
         if culprit := self._upstream(values, self._noise):
             return self._of_culprit(culprit)
         if changed := next(self._with_other_settings(), None):
@@ -139,7 +138,7 @@ class Diagnosis:
                 )
 
     def _distance(self, values: Fingerprint) -> float:
-        return float(likeness.distances(values, self._known).min(initial=np.inf))
+        return float(traces.distances(values, self._known).min(initial=np.inf))
 
     def _producer(self, values: Fingerprint, before: int | None = None) -> _Seen | None:
         """The last layer that gave these values, and was not merely given them."""
@@ -235,7 +234,7 @@ class Diagnosis:
         }
         free = (use for use in self._trace.uses if use.claims.isdisjoint(claimed))
         return next(
-            (u for u in free if likeness.distances(given, u.given)[0] < self._noise),
+            (u for u in free if traces.distances(given, u.given)[0] < self._noise),
             None,
         )
 
@@ -249,7 +248,7 @@ class Diagnosis:
                 f"After it, it is {apart:.2g} off."
             )
             lines += _of_activation(unit)
-            start = likeness.fingerprint(pair.use.outputs[0])
+            start = traces.fingerprint(pair.use.outputs[0])
         else:
             lines.append(
                 f"Its output is at least {apart:.2g} off all that the module computes."
@@ -270,7 +269,7 @@ class Diagnosis:
     def _what_torch_does_next(
         self, values: Fingerprint, until: Use | None
     ) -> list[str]:
-        apart = likeness.distances(values, self._candidates.results)
+        apart = traces.distances(values, self._candidates.results)
         if not (same := np.flatnonzero(apart < 10 * self._noise)).size:
             return []
         start = int(same[0])
@@ -290,7 +289,7 @@ class Diagnosis:
 
 
 def _are_same(one: Fingerprint, other: Fingerprint) -> bool:
-    return bool(likeness.distances(one, other)[0] < 1e-9)
+    return bool(traces.distances(one, other)[0] < 1e-9)
 
 
 def _titled(unit: Unit) -> str:
@@ -307,7 +306,7 @@ def _of_activation(unit: Unit) -> Iterator[str]:
 
 
 def _of_attention(unit: Unit, use: Use) -> Iterator[str]:
-    """For the layer that joins the heads."""
+    """Advice on the heads, if this is the layer that joins them."""
     if "EinsumDense" in unit.kinds and len(shape := unit.layer.kernel.shape) == 3:
         if (theirs := use.settings.get("num_heads", shape[0])) != shape[0]:
             yield f"The number of heads is {shape[0]}, and torch's is {theirs}."
@@ -316,7 +315,7 @@ def _of_attention(unit: Unit, use: Use) -> Iterator[str]:
 
 
 def _of_plain_layer(unit: Unit) -> list[str]:
-    """For a layer with no weights."""
+    """What to say of a layer with no weights that differs."""
     names = ("padding", "pool_size", "strides", "negative_slope", "max_value", "axis")
     settings = [f"{n}={v!r}" for n in names if (v := getattr(unit.layer, n, None))]
     shown = (

@@ -53,7 +53,7 @@ def _of_a_run(start: int, size: int, _: Shape, axis: int) -> tuple[Step, ...]:
 
 
 def _of_each_head(heads: int, number: int, shape: Shape, axis: int) -> tuple[Step, ...]:
-    """For a layer that has each head's query, key and value together."""
+    """The steps to one part of a layer that has each head's query, key and value together."""
     before, size, after = shape[:axis], shape[axis] // 3, shape[axis + 1 :]
     return (
         ("reshape", (*before, heads, 3, size // heads, *after)),

@@ -21,7 +21,7 @@ from ckptstructs.errors import (
 )
 from ckptstructs.graph import lookup
 from ckptstructs.graph.lookup import Selector
-from ckptstructs.graph.traversal import reach
+from ckptstructs.graph.traversal import reachable
 from ckptstructs.layouts.from_torch import names_key
 from ckptstructs.layouts.layout import WeightLayout
 from ckptstructs.layouts.steps import Source
@@ -146,7 +146,7 @@ class _Port:
             ours = {
                 w
                 for node in nodes
-                for n in reach(node)
+                for n in reachable(node)
                 if (w := self._model.weights.get(n))
             }
             theirs = {
@@ -186,7 +186,7 @@ class _Port:
             return gap, outputs.are_in_order(ours, trace.outputs, self._limit)
 
         with contextlib.ExitStack() as undo:
-            undo.callback(_uninterrupted, put_back := model.keep())
+            undo.callback(_uninterrupted, put_back := model.snapshot())
             model.find_units(self._skipped_weights)
             search = Search(candidates, judge, 10 * self._noise)
             self._require_agreement(attempt := search.best(), candidates)
@@ -207,7 +207,7 @@ class _Port:
         raise self._real_weights_error(gap, attempt, candidates)
 
     def _require_agreement(self, attempt: Attempt, candidates: Candidates) -> None:
-        """With random weights no layer is idle, so a difference shows where it begins."""
+        """Raises unless the twins agree with random weights, under which no layer is idle."""
         floor = max(self._tolerance, 10 * self._noise)
         if attempt.is_right and not has_another_setting(attempt, floor):
             return
@@ -245,7 +245,7 @@ class _Port:
             line = "With the real weights, an output is not finite. Does the source hold NaN?"
             return _error(Finding(gap.key, [line]))
         with contextlib.ExitStack() as undo:
-            undo.callback(_uninterrupted, self._model.keep())
+            undo.callback(_uninterrupted, self._model.snapshot())
             candidates.forget()
             candidates.assign(attempt.sources())
             finding = Diagnosis(attempt, candidates, self._noise).finding(
@@ -309,8 +309,8 @@ class _Port:
 
     def _to_torch(self, layout: WeightLayout) -> ToTorch:
         weights = {weight.path: weight for weight in self._model.weights.values()}
-        held = {path: node.dtype for path, node in self._model.nodes.items()}
-        return ToTorch(layout, held, lambda path: self._model.value(weights[path]))
+        written = {path: node.dtype for path, node in self._model.nodes.items()}
+        return ToTorch(layout, written, lambda path: self._model.value(weights[path]))
 
     def _assign_to_torch(self, layout: WeightLayout) -> Any:
         return self._module.assign(list(layout.shapes), self._to_torch(layout).tensor)
@@ -362,7 +362,7 @@ def _idle(attempt: Attempt, search: Search, candidates: Candidates) -> set[Weigh
 
 
 def _uninterrupted(action: Any) -> None:
-    with interrupts.held():
+    with interrupts.deferred():
         action()
 
 

@@ -94,7 +94,7 @@ class _Stuck(BaseException):
 
 
 class Search:
-    """`floor` is an error that rounding alone may cause."""
+    """Finds the sources of all weights. `floor` is an error that rounding alone may cause."""
 
     def __init__(self, candidates: Candidates, judge: Judge, floor: float) -> None:
         self._candidates, self._judge, self._floor = candidates, judge, floor
@@ -264,7 +264,7 @@ class Search:
 
 
 def _likeness(unit: Unit, weights: list[Weight], count: int) -> Hashable:
-    """The same for the choice that has this one's place in another block."""
+    """A key that a choice shares with the like of it in another block."""
     names = [
         (re.sub(r"\d+", "", "/".join(w.path.split("/")[-2:])), w.shape) for w in weights
     ]

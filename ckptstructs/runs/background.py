@@ -102,7 +102,7 @@ class _Job:
     def start(self) -> None:
         exiting.UNFINISHED.add(self)
         exiting.watch()
-        with interrupts.held():
+        with interrupts.deferred():
             threading.Thread(
                 target=self._run, name="ckptstructs save", daemon=False
             ).start()

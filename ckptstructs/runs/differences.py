@@ -32,7 +32,7 @@ class Difference(NamedTuple):
 def between(
     there: Any, here: Any, keys: Keys = (), *, is_whole: bool = False
 ) -> Iterator[Difference]:
-    """With `is_whole`, a key that only one side has is a difference too."""
+    """Lists what differs. With `is_whole`, that includes a key that only one side has."""
     if isinstance(there, dict) and isinstance(here, dict):
         if is_whole:
             names = list(there | here)

@@ -31,7 +31,7 @@ def is_finite(array: Array) -> bool:
 
 
 def suspects_among(tensors: Iterable[Tensor], floats: Floats) -> list[Suspect]:
-    """A weight has no shape here, since nothing excuses it."""
+    """A weight has no shape here, since it always counts."""
     return [
         (key, path, None if key in floats.weights else part[1] if part else array.shape)
         for key, dtype, array, part in tensors

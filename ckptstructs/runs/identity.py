@@ -13,7 +13,7 @@ from ckptstructs.adapters.keras.classes import is_optimizer as is_of_keras
 from ckptstructs.adapters.keras.optimizer_nodes import OPTIMIZERS
 from ckptstructs.adapters.torch import settings as torch_settings
 from ckptstructs.adapters.torch.trainers import TRAINERS
-from ckptstructs.distributed.teams import Talk
+from ckptstructs.distributed.teams import Rendezvous
 from ckptstructs.errors import (
     ArgumentError,
     CheckpointError,
@@ -166,11 +166,17 @@ class Identity:
                 yield one
 
     def load(
-        self, file: WeightsFile, talk: Talk, skip: Sequence[Selector], load: Load
+        self,
+        file: WeightsFile,
+        rendezvous: Rendezvous,
+        skip: Sequence[Selector],
+        load: Load,
     ) -> None:
         """Loads a step, but keeps the settings that are not those of its run."""
         theirs = settings_in(file) or {}
-        found = talk.tell(self._differences(theirs, skip) if talk.is_chief else None)
+        found = rendezvous.tell(
+            self._differences(theirs, skip) if rendezvous.is_chief else None
+        )
         self.changes = [Difference(*one) for one in found]
         if not (self.changes or self.resume == "always"):
             load(skip, False)
@@ -202,7 +208,7 @@ class Identity:
         self._take_over(theirs, [path for path in changed if not changed[path]])
 
     def _take_over(self, theirs: Settings, paths: Iterable[str]) -> None:
-        """These trainers go on as the step's, and so started as they did."""
+        """Notes that these trainers go on as the step's, and so started as those did."""
         recorded = theirs.get("optimizers", {})
         for path in filter(recorded.__contains__, paths):
             self.made_with[path] = {**self.made_with[path], **recorded[path]}
@@ -271,7 +277,7 @@ def several_fits_error(folder: Folder) -> CheckpointError:
 
 
 def refuse_foreign(folder: Folder) -> None:
-    """For a folder with no steps. Raises if a run would start over beside another tool's."""
+    """Raises if a folder with no steps has another tool's, beside which a run would start over."""
     # What appears once a `fit` has begun there is that run's own.
     if (found := folder.foreign_checkpoints()) and not folder.start_note():
         name = found[-1].removesuffix(".index")

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from ckptstructs.checkpoint.load import load_from
 from ckptstructs.checkpoint.options import LoadOptions
-from ckptstructs.distributed.teams import Talk
+from ckptstructs.distributed.teams import Rendezvous
 from ckptstructs.formats.opening import as_step
 from ckptstructs.formats.run_choice import Step
 from ckptstructs.formats.run_records import Record, latest_ranking
@@ -24,10 +24,10 @@ from ckptstructs.runs.arguments import (
     whole_number,
 )
 from ckptstructs.runs.identity import Identity, Resume, checked_resume
-from ckptstructs.runs.keeper import Keeper
 from ckptstructs.runs.retention import Keep, Retention
 from ckptstructs.runs.run import Run, folder_of_a_run
-from ckptstructs.storage import places
+from ckptstructs.runs.step_writer import StepWriter
+from ckptstructs.storage import locations
 
 _IF_NOT_NEW = (
     "Call restore() and count on from the step it returns, go back with rewind(step), or "
@@ -65,7 +65,7 @@ class CheckpointManager:
     def __init__(
         self,
         root: Any,
-        directory: places.PathLike,
+        directory: locations.PathLike,
         *,
         config: Any = None,
         resume: Resume = "same",
@@ -82,8 +82,8 @@ class CheckpointManager:
         retention = Retention.checked(keep, keep_best, keep_every, monitor, mode)
         identity = Identity(as_json(config), checked_resume(resume))
         require_loadable(live := Walk(root, is_of_a_run=True))
-        keeper = Keeper(folder, retention, _IF_NOT_NEW)
-        self._run = Run(root, keeper, identity, skip, skip_frozen, collective)
+        step_writer = StepWriter(folder, retention, _IF_NOT_NEW)
+        self._run = Run(root, step_writer, identity, skip, skip_frozen, collective)
         self._run.look_at(live)
         self._ranking = retention.ranking
         self._unrecorded: set[str] = set()
@@ -182,7 +182,7 @@ class CheckpointManager:
         def load(
             file: WeightsFile,
             record: Record,
-            talk: Talk,
+            rendezvous: Rendezvous,
             skip: Sequence[Selector],
             may_separate: bool,
         ) -> None:
@@ -192,7 +192,7 @@ class CheckpointManager:
                 LoadOptions.of(skip=skip, **options),
                 may_separate=may_separate,
                 unavailable=["subtree", "grow"],
-                talk=talk,
+                rendezvous=rendezvous,
             )
 
         with (

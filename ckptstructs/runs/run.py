@@ -9,7 +9,7 @@ from ckptstructs import errors
 from ckptstructs.adapters import workers
 from ckptstructs.checkpoint.frozen_weights import Base
 from ckptstructs.checkpoint.save import RunHooks, capture
-from ckptstructs.distributed.teams import Talk, Team
+from ckptstructs.distributed.teams import Rendezvous, Team
 from ckptstructs.errors import (
     ArgumentError,
     CheckpointError,
@@ -25,16 +25,16 @@ from ckptstructs.graph.lookup import Selector
 from ckptstructs.live.walk import Walk
 from ckptstructs.runs.background import Writer
 from ckptstructs.runs.identity import Identity, refuse_foreign
-from ckptstructs.runs.keeper import Keeper
-from ckptstructs.storage import places
+from ckptstructs.runs.step_writer import StepWriter
+from ckptstructs.storage import locations
 from ckptstructs.storage.store import cause_of, is_on_the_web
 
-# Loads an open step, as one process of a talk. The last two are those of `identity.Load`.
-Load = Callable[[WeightsFile, Record, Talk, Sequence[Selector], bool], object]
+# Loads an open step, as one process of a rendezvous. The last two are those of `identity.Load`.
+Load = Callable[[WeightsFile, Record, Rendezvous, Sequence[Selector], bool], object]
 
 
-def folder_of_a_run(directory: places.PathLike) -> Folder:
-    path = places.resolve(directory).absolute()
+def folder_of_a_run(directory: locations.PathLike) -> Folder:
+    path = locations.resolve(directory).absolute()
     if is_on_the_web(path):  # It would look empty, and the run start over.
         raise ArgumentError(
             f"{path} cannot be listed, as a run's folder must be. load_weights can read "
@@ -53,13 +53,13 @@ class Run:
     def __init__(
         self,
         root: Any,
-        keeper: Keeper,
+        step_writer: StepWriter,
         identity: Identity,
         skip: Selector | Iterable[Selector],
         skip_frozen: bool,
         collective: bool | None,
     ) -> None:
-        self.root, self.keeper, self.folder = root, keeper, keeper.folder
+        self.root, self.step_writer, self.folder = root, step_writer, step_writer.folder
         self.identity, self.has_folder = identity, False
         self.skip, self.skip_frozen = lookup.as_selectors(skip), skip_frozen
         self._base, self._has_saved = Base(), False
@@ -81,32 +81,32 @@ class Run:
     def team(self) -> Team | None:
         """The job, if its processes save and restore this run together."""
         if self._is_apart is None and (team := self._involved()):
-            with team.talk() as talk:
+            with team.rendezvous() as rendezvous:
                 self._is_apart = workers.are_apart(
-                    talk, self.root, str(self.folder.path)
+                    rendezvous, self.root, str(self.folder.path)
                 )
         return self._involved()
 
     def in_lockstep(self) -> Team | None:
-        """As `team`. But under `tf.distribute`, all stay at one step whatever their folders."""
+        """The team that stays at one step. Under `tf.distribute`, it does so in any folders."""
         if (team := self.team()) or not self._is_apart:
             return team
         return workers.job() if workers.is_under_strategy(Walk(self.root)) else None
 
     @contextlib.contextmanager
     def failing_together(self) -> Iterator[None]:
-        """For what comes before a call's first meeting. The others raise there."""
+        """Wraps what comes before a call's first meeting, so that a failure reaches the others."""
         try:
             yield
         except BaseException:
-            with workers.talk_of(self._involved()):
+            with workers.rendezvous_of(self._involved()):
                 raise
 
     def records(self) -> dict[int, Record]:
         """The steps that are not known to be damaged, oldest first."""
         if self.identity.resume == "never" and not self.has_folder:
             return {}
-        passed_over = self.keeper.passed_over
+        passed_over = self.step_writer.passed_over
         return {
             step: record
             for step, record in self.folder.records().items()
@@ -128,14 +128,14 @@ class Run:
         self.has_folder = True
 
     def wait_for_all(self) -> None:
-        """Also waits for the folder's other writers in this process."""
+        """Waits for this run's save, and for the folder's other writers in this process."""
         self.wait()
         self._writer.wait_for_others()
 
     def _take_folder(self, skip: Sequence[Selector]) -> bool:
         """The chief's work before a restore. Returns whether it set another run aside."""
         if self.identity.resume == "never" and not self.has_folder:
-            return self.keeper.start_afresh()
+            return self.step_writer.start_afresh()
         self.identity.check(self.folder, skip)
         return False
 
@@ -150,7 +150,7 @@ class Run:
         return is_afresh
 
     def _follow_newest_step(self) -> None:
-        """If none can be read, the base is not known, and nothing is left out."""
+        """Takes the base from the newest step. If none can be read, nothing is left out."""
         for step in reversed(listing := self.folder.listing()):
             with (
                 contextlib.suppress(FileNotFoundError, CorruptCheckpointError),
@@ -173,17 +173,19 @@ class Run:
         """Saves a step. `root` is what to save, if that is more than the run's own."""
         with self.failing_together():
             (self.wait if self.has_folder else self.wait_for_all)()
-        team, keeper, is_afresh = self.team(), self.keeper, False
+        team, step_writer, is_afresh = self.team(), self.step_writer, False
         if job := workers.job():
             record = {**record, "job": [job.job, None if team else job.rank, job.size]}
-        with workers.talk_of(team) as talk:
+        with workers.rendezvous_of(team) as rendezvous:
             if team:
-                talk.meet(step, partial(_require_one_step, "save"))
+                rendezvous.meet(step, partial(_require_one_step, "save"))
             if not self.has_folder:
-                is_afresh = talk.meet(decide=lambda _: self._take_folder_to_save())
+                is_afresh = rendezvous.meet(
+                    decide=lambda _: self._take_folder_to_save()
+                )
                 self.has_folder = True
-            if talk.is_chief and not wait:
-                keeper.in_the_way(step, self.folder.listing(), replace=replace)
+            if rendezvous.is_chief and not wait:
+                step_writer.in_the_way(step, self.folder.listing(), replace=replace)
             if self.skip_frozen and not self._has_saved:
                 self._follow_newest_step()
             captured = capture(
@@ -191,7 +193,7 @@ class Run:
                 self.skip,
                 skip_frozen=self.skip_frozen,
                 run=RunHooks(self._base, self.identity.to_record),
-                talk=talk,
+                rendezvous=rendezvous,
             )
             self._has_saved = True
             if not wait:
@@ -199,8 +201,10 @@ class Run:
 
         def write() -> None:
             try:
-                with talk:
-                    keeper.write(step, captured, record, talk, replace=replace)
+                with rendezvous:
+                    step_writer.write(
+                        step, captured, record, rendezvous, replace=replace
+                    )
             except WriteError as error:
                 if not is_afresh:
                     raise
@@ -222,23 +226,27 @@ class Run:
         *,
         is_to_resume: bool = True,
     ) -> int | None:
-        """`skip` is what to leave out besides the run's own."""
+        """Loads a step, and returns its number. `skip` adds to what the run leaves out."""
         with self.failing_together():
             self.wait_for_all()
-        skip, keeper = [*self.skip, *skip], self.keeper
-        ranking = keeper.retention.ranking
-        choice = Choice(self.folder, step, ranking, keeper.passed_over, is_to_resume)
+        skip, step_writer = [*self.skip, *skip], self.step_writer
+        ranking = step_writer.retention.ranking
+        choice = Choice(
+            self.folder, step, ranking, step_writer.passed_over, is_to_resume
+        )
 
-        def use(file: WeightsFile, record: Record, talk: Talk) -> None:
-            self.identity.load(file, talk, skip, partial(load, file, record, talk))
+        def use(file: WeightsFile, record: Record, rendezvous: Rendezvous) -> None:
+            self.identity.load(
+                file, rendezvous, skip, partial(load, file, record, rendezvous)
+            )
 
         team = self.team()
-        with workers.talk_of(None if team else self.in_lockstep()) as lockstep:
+        with workers.rendezvous_of(None if team else self.in_lockstep()) as lockstep:
             chosen = choice.use(use, team, partial(self._take_folder, skip))
             lockstep.meet(chosen, partial(_require_one_step, "restore"))
         if chosen is None:
-            with workers.talk_of(team) as talk:
-                talk.meet(decide=lambda _: self._refuse_foreign())
+            with workers.rendezvous_of(team) as rendezvous:
+                rendezvous.meet(decide=lambda _: self._refuse_foreign())
         self.has_folder = True
         return chosen
 
@@ -247,8 +255,8 @@ class Run:
             refuse_foreign(self.folder)
 
     def set_aside_after(self, step: int) -> None:
-        with workers.talk_of(self.team()) as talk:
-            talk.meet(decide=lambda _: self.keeper.rewind(step))
+        with workers.rendezvous_of(self.team()) as rendezvous:
+            rendezvous.meet(decide=lambda _: self.step_writer.rewind(step))
 
 
 def _require_one_step(verb: str, steps: list[int | None]) -> None:

@@ -1,4 +1,4 @@
-"""The system calls that get bytes off and onto a disk, quickly and for good."""
+"""The system calls that get bytes off and onto a disk, and what a mount may lack."""
 
 import ctypes
 import errno
@@ -12,8 +12,28 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ckptstructs.storage import mounts
+from ckptstructs import errors
 from ckptstructs.storage.windows import IS_WINDOWS
+
+# Linux keeps ENOTSUPP for its own use, but some cluster file systems let it out.
+_ENOTSUPP = 524
+_UNSUPPORTED = {
+    *(errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP),
+    *(errno.EINVAL, errno.ENOTTY, _ENOTSUPP),
+}
+_told: set[str] = set()
+
+
+def is_unsupported(error: OSError) -> bool:
+    return error.errno in _UNSUPPORTED
+
+
+def warn_once(folder: Path, lack: str) -> None:
+    message = f"The file system of {folder.absolute()} {lack}"
+    if message not in _told:
+        _told.add(message)
+        errors.warn(message)
+
 
 _MOST_BUFFERS = 1024  # That one system call takes.
 MOST_BYTES = 1 << 30  # macOS refuses a call of 2 GiB.
@@ -66,7 +86,10 @@ def write_at(descriptor: int, data: memoryview, offset: int) -> None:
 
 
 def no_room_error(error: OSError, what: str) -> OSError:
-    """If Python can write in no temporary folder, it says that there is none."""
+    """The error for a temporary folder that is full.
+
+    If Python can write in no temporary folder, it says that there is none.
+    """
     folder = tempfile.tempdir or "a temporary folder"
     return OSError(
         errno.ENOSPC if error.errno == errno.ENOENT else error.errno,
@@ -84,10 +107,10 @@ def flush(descriptor: int, folder: Path) -> None:
         if not _flush_drive_cache(descriptor):
             os.fsync(descriptor)
     except OSError as error:
-        if not mounts.is_unsupported(error):
+        if not is_unsupported(error):
             raise
         lack = "lacks fsync for folders or files, so a power cut may undo a save."
-        mounts.warn_once(folder, lack)
+        warn_once(folder, lack)
 
 
 def _flush_drive_cache(descriptor: int) -> bool:
@@ -101,7 +124,7 @@ def _flush_drive_cache(descriptor: int) -> bool:
     try:
         fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
     except OSError as error:
-        if not mounts.is_unsupported(error):
+        if not is_unsupported(error):
             raise
         return False
     return True

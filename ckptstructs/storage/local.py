@@ -276,7 +276,7 @@ class _Draft:
         """Deletes the files, also those already moved, unless the last one was."""
         if self._is_handed_over:
             return
-        with interrupts.held():
+        with interrupts.deferred():
             for file in self._files:
                 file.abandon()
             if self._last and (self.staging / self._last).exists():

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
-from ckptstructs.storage import mounts, windows
+from ckptstructs.storage import disk, windows
 
 _SECONDS_BETWEEN_TRIES = 0.005
 # Each thread's open lock files. No thread takes a lock that it still means to hold.
@@ -78,10 +78,10 @@ def _lock(descriptor: int, path: Path) -> bool:
     try:
         filelock.lock_descriptor(descriptor, poll_interval=_SECONDS_BETWEEN_TRIES)
     except OSError as error:
-        if not mounts.is_unsupported(error):
+        if not disk.is_unsupported(error):
             raise
         lack = "has no locks. Let only one process at a time save there."
-        mounts.warn_once(path.parent, lack)
+        disk.warn_once(path.parent, lack)
         return False
     return True
 

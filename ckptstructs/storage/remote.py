@@ -280,62 +280,64 @@ def _copy(source: Any, target: Any) -> None:
         time.sleep(_SECONDS_BETWEEN_LOOKS)
 
 
-def _version_at(place: Any) -> dict[str, Any]:
+def _version_at(location: Any) -> dict[str, Any]:
     with contextlib.suppress(FileNotFoundError):
         return {
             name: value
-            for name, value in _info(place).items()
+            for name, value in _info(location).items()
             if name in _VERSION_MARKS
         }
     return {}
 
 
-def _is_zonal(place: Any) -> bool:
-    """In such a bucket of GCS, an upload replaces the old object as soon as it begins."""
-    look_up = getattr(place.fs, "_is_zonal_bucket", None)
+def _is_zonal(location: Any) -> bool:
+    """Whether it is in a zonal bucket of GCS, where an upload drops the old object at once."""
+    look_up = getattr(location.fs, "_is_zonal_bucket", None)
     if look_up is None:
         return False
     from fsspec.asyn import sync
 
-    with _asking(place):
+    with _asking(location):
         return bool(
-            sync(place.fs.loop, look_up, place.path.strip("/").partition("/")[0])
+            sync(location.fs.loop, look_up, location.path.strip("/").partition("/")[0])
         )
 
 
-def _refuse_unsafe_overwrite(place: Any) -> None:
-    if _is_zonal(place) and _version_at(place):
+def _refuse_unsafe_overwrite(location: Any) -> None:
+    if _is_zonal(location) and _version_at(location):
         raise ArgumentError(
-            f"Cannot replace {place}: in a zonal bucket, a failure would lose both versions. "
+            f"Cannot replace {location}: in a zonal bucket, a failure would lose both versions. "
             "Save under a new name."
         )
 
 
-def _info(place: Any) -> dict[str, Any]:
-    with _asking(place):
-        info: dict[str, Any] = place.fs.info(place.path)
+def _info(location: Any) -> dict[str, Any]:
+    with _asking(location):
+        info: dict[str, Any] = location.fs.info(location.path)
     if info["type"] != "file":
-        raise FileNotFoundError(errno.ENOENT, "It is a folder", str(place))
+        raise FileNotFoundError(errno.ENOENT, "It is a folder", str(location))
     return info
 
 
 def _time_in(info: dict[str, Any]) -> float:
-    """Each file system has its own name for it. A file that tells none counts as new."""
+    """When a file was written, by any file system's name for that. With none, it counts as new."""
     found = next(filter(None, map(info.get, _TIMES)), time.time())
     return float(found.timestamp() if hasattr(found, "timestamp") else found)
 
 
 class _ReadableFile:
-    def __init__(self, place: Any, store: RemoteStore) -> None:
-        self._place, self._store, self._info = place, store, _info(place)
+    def __init__(self, location: Any, store: RemoteStore) -> None:
+        self._location, self._store, self._info = location, store, _info(location)
         if self._info["size"] is None:
-            raise OSError(errno.EIO, "The server does not tell the size of", str(place))
+            raise OSError(
+                errno.EIO, "The server does not tell the size of", str(location)
+            )
         self.size: int = self._info["size"]
         self._is_unconfirmed = False
 
     def download(self, offset: int, size: int) -> bytes | None:
-        """None if the server sends only whole files. That one is then among those it has sent."""
-        server: Server | None = getattr(self._place, "server", None)
+        """A range of bytes. None if the server sends only whole files, and has sent this."""
+        server: Server | None = getattr(self._location, "server", None)
         if server is None or server.takes_ranges:
             data = self._request(offset, size)
             return data if len(data) == size else data[offset : offset + size]
@@ -351,27 +353,27 @@ class _ReadableFile:
             return None
 
     def _version(self) -> Hashable:
-        return str(self._place), *map(self._info.get, _VERSION_MARKS)
+        return str(self._location), *map(self._info.get, _VERSION_MARKS)
 
     def _among_whole_files(self, offset: int, size: int) -> tuple[int, int] | None:
-        server: Server | None = getattr(self._place, "server", None)
+        server: Server | None = getattr(self._location, "server", None)
         return (
             server.whole_files.find(self._version(), offset, size) if server else None
         )
 
     def _request(self, offset: int, size: int) -> bytes:
         try:
-            with _asking(self._place):
-                data: bytes = self._place.fs.cat_file(
-                    self._place.path, start=offset, end=offset + size
+            with _asking(self._location):
+                data: bytes = self._location.fs.cat_file(
+                    self._location.path, start=offset, end=offset + size
                 )
             if len(data) not in (size, self.size):
-                raise OSError(errno.EIO, "A download ended early", str(self._place))
+                raise OSError(errno.EIO, "A download ended early", str(self._location))
         except OSError as error:
             if self.is_current():
                 raise
             raise ReplacedError(
-                errno.ENOENT, "Replaced as it was read", str(self._place)
+                errno.ENOENT, "Replaced as it was read", str(self._location)
             ) from error
         self._is_unconfirmed = True
         return data
@@ -390,14 +392,14 @@ class _ReadableFile:
         return True
 
     def is_unchanged(self) -> bool:
-        """It makes a request only if something was downloaded since it last did."""
+        """Whether this is still the version. It asks only if something was downloaded meanwhile."""
         if self._is_unconfirmed:
             self._is_unconfirmed = not self.is_current()
         return not self._is_unconfirmed
 
     def is_current(self) -> bool:
         try:
-            info = _info(self._place)
+            info = _info(self._location)
         except FileNotFoundError:
             return False
         return all(info.get(name) == self._info.get(name) for name in _VERSION_MARKS)
@@ -434,11 +436,11 @@ class _Draft:
 
     @contextlib.contextmanager
     def only_file(self, name: str) -> Iterator["_WritableFile"]:
-        place = self._folder / name
-        _refuse_unsafe_overwrite(place)
+        location = self._folder / name
+        _refuse_unsafe_overwrite(location)
         # Not every file system hides a file that is half written, but a copy is one step.
         # On Azure it is the other way round.
-        is_direct = self._folder.protocol in _AZURE or _is_zonal(place)
+        is_direct = self._folder.protocol in _AZURE or _is_zonal(location)
         first = name if is_direct else f".{name}.ckptstructs-{secrets.token_hex(8)}"
         self._files.append(
             file := _WritableFile(self._folder / first, self._block, self._meter)
@@ -449,7 +451,7 @@ class _Draft:
         if is_direct:
             self._unwanted = []
         else:
-            _copy(self._folder / first, place)
+            _copy(self._folder / first, location)
 
     def hand_over(self) -> None:
         self._unwanted = []
@@ -476,7 +478,7 @@ class _Draft:
 
     def discard(self) -> None:
         """What cannot be deleted now goes with a save on another day."""
-        with interrupts.held():
+        with interrupts.deferred():
             for file in self._files:
                 file.abandon()
             with contextlib.suppress(OSError):
@@ -485,10 +487,10 @@ class _Draft:
 
 
 class _WritableFile:
-    def __init__(self, place: Any, block: int, meter: Meter) -> None:
-        self._place, self._meter = place, meter
+    def __init__(self, location: Any, block: int, meter: Meter) -> None:
+        self._location, self._meter = location, meter
         with self._explaining_failure():
-            self._file = place.fs.open(place.path, "wb", block_size=block)
+            self._file = location.fs.open(location.path, "wb", block_size=block)
 
     def expect(self, size: int) -> None:
         pass
@@ -516,7 +518,7 @@ class _WritableFile:
     @contextlib.contextmanager
     def _explaining_failure(self) -> Iterator[None]:
         try:
-            with _asking(self._place):
+            with _asking(self._location):
                 yield
         except OSError as error:
-            raise write_error(error, self._place.parent) from error
+            raise write_error(error, self._location.parent) from error

@@ -64,7 +64,7 @@ class Spool:
             first = bisect.bisect_left(edges, offset)
             last = bisect.bisect_right(edges, end)
             ends = ((first, offset), (last, end))
-            edges[first:last] = [at for place, at in ends if place % 2 == 0]
+            edges[first:last] = [at for index, at in ends if index % 2 == 0]
 
     def find(self, file: Hashable, offset: int, size: int) -> tuple[int, int] | None:
         """The descriptor and the position to read these bytes at, if they are here."""

@@ -79,16 +79,16 @@ class Store(Protocol):
         """Whether there is a subfolder of that name."""
 
     def stats(self) -> dict[str, Stat]:
-        """Those of all its files."""
+        """The size and time of each of its files."""
 
     def open(self, name: str) -> ReadableFile:
         """Raises FileNotFoundError if there is no such file."""
 
     def local_path(self, name: str) -> str | None:
-        """For a library that maps a file by its path, where that keeps out no writer."""
+        """A path for a library that maps the file, where that keeps out no writer."""
 
     def identity(self, name: str) -> Hashable:
-        """The same for all the ways to spell, or link to, one file that is there."""
+        """A key that is equal for all the ways to spell, or link to, one file that is there."""
 
     def open_some(self, names: Sequence[str], held: int) -> dict[str, ReadableFile]:
         """Opens those that exist, or as many as it can beside `held` open ones."""
@@ -124,7 +124,7 @@ class Store(Protocol):
         """Keeps out others who ask for this lock, if the store has locks."""
 
     def changing(self, name: str) -> AbstractContextManager[bool]:
-        """The same for the files that go by `name`. It clears a crashed draft of theirs.
+        """Locks the files that go by `name`, and clears a crashed draft of theirs.
 
         It gives whether other writers are really kept out.
         """
@@ -217,9 +217,9 @@ def not_shared_error(name: str, folder: object) -> WriteError:
     return write_error(OSError(errno.ENOENT, reason), folder)
 
 
-def is_on_the_web(place: object) -> bool:
+def is_on_the_web(location: object) -> bool:
     """Whether this is an HTTP URL, where files can be neither listed nor written."""
-    return getattr(place, "protocol", "") in ("http", "https")
+    return getattr(location, "protocol", "") in ("http", "https")
 
 
 def retried(read: Callable[[], _Result]) -> _Result:
@@ -236,7 +236,7 @@ def retried(read: Callable[[], _Result]) -> _Result:
     raise OSError(errno.EBUSY, f"{reason}, in each of {_MOST_TRIES} tries", name)
 
 
-def probing(place: object) -> AbstractContextManager[None]:
-    """For trying a file that may well be absent. A server may refuse to say that it is."""
+def probing(location: object) -> AbstractContextManager[None]:
+    """Wraps a try at a file that may well be absent. A server may refuse to say that it is."""
     absences = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
-    return contextlib.suppress(*absences, *[PermissionError] * is_on_the_web(place))
+    return contextlib.suppress(*absences, *[PermissionError] * is_on_the_web(location))

@@ -12,13 +12,13 @@ from ckptstructs.live.plain import require_loadable
 from ckptstructs.live.walk import Walk
 from ckptstructs.runs.arguments import as_json, whole_number
 from ckptstructs.runs.identity import Identity, Resume, checked_resume
-from ckptstructs.runs.keeper import Keeper
 from ckptstructs.runs.retention import Keep, Retention
 from ckptstructs.runs.run import Run, folder_of_a_run
-from ckptstructs.storage import places
+from ckptstructs.runs.step_writer import StepWriter
+from ckptstructs.storage import locations
 from ckptstructs.training import earlier_fits
 from ckptstructs.training.fit_progress import FitProgress, Schedule
-from ckptstructs.training.history import History
+from ckptstructs.training.position import History
 
 _IF_NOT_NEW = "Another run is saving there. Give each its own folder."
 
@@ -62,7 +62,7 @@ class TrainingCheckpoint(fitting.Callback):
 
     def __init__(
         self,
-        directory: places.PathLike,
+        directory: locations.PathLike,
         *,
         config: Any = None,
         resume: Resume = "same",
@@ -141,10 +141,15 @@ class TrainingCheckpoint(fitting.Callback):
         last = earlier_fits.last(model, self._folder)
         is_own = last is not None and last.history is self.history
         resume = "same" if self._resume == "never" and is_own else self._resume
-        keeper = Keeper(self._folder, self._retention, _IF_NOT_NEW)
+        step_writer = StepWriter(self._folder, self._retention, _IF_NOT_NEW)
         identity = Identity(self._config, resume)
         run = Run(
-            model, keeper, identity, self._skip, self._skip_frozen, self._collective
+            model,
+            step_writer,
+            identity,
+            self._skip,
+            self._skip_frozen,
+            self._collective,
         )
         fit = FitProgress(
             run,

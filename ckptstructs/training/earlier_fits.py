@@ -5,8 +5,8 @@ import weakref
 from typing import Any
 
 from ckptstructs.formats.run_folder import Folder
-from ckptstructs.storage import places
-from ckptstructs.training.history import History
+from ckptstructs.storage import locations
+from ckptstructs.training.position import History
 
 
 @dataclasses.dataclass
@@ -47,8 +47,8 @@ _FITS: weakref.WeakKeyDictionary[Any, dict[str, EarlierFit]] = (
 
 
 def last(model: Any, folder: Folder) -> EarlierFit | None:
-    return _FITS.get(model, {}).get(places.identity(folder.path))
+    return _FITS.get(model, {}).get(locations.identity(folder.path))
 
 
 def note(model: Any, folder: Folder, fit: EarlierFit) -> None:
-    _FITS.setdefault(model, {})[places.identity(folder.path)] = fit
+    _FITS.setdefault(model, {})[locations.identity(folder.path)] = fit

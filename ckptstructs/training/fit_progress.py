@@ -22,12 +22,11 @@ from ckptstructs.matching.explain import HOW_TO_BUILD
 from ckptstructs.runs.arguments import require_monitor, single_numbers
 from ckptstructs.runs.identity import several_fits_error
 from ckptstructs.runs.run import Run
-from ckptstructs.training import earlier_fits, history
+from ckptstructs.training import earlier_fits, position
 from ckptstructs.training.earlier_fits import EarlierFit
 from ckptstructs.training.position import Position
 from ckptstructs.training.resuming import Moment, Resumption, with_moment
-from ckptstructs.training.signals import HeldSignals
-from ckptstructs.training.triggers import Triggers
+from ckptstructs.training.triggers import HeldSignals, Triggers
 
 _ARRAYS = ("x", "y", "sample_weight", "validation_data")
 # Gives all callbacks their turn.
@@ -104,7 +103,7 @@ class FitProgress:
         self.record.made_with = run.identity.made_with.copy()
         run.identity.of_fit["fit"] = self.record.number
         earlier_fits.note(self._model, run.folder, self.record)
-        run.keeper.has_start_note = True
+        run.step_writer.has_start_note = True
         team, seconds = run.in_lockstep(), self._schedule.every_seconds
         self._triggers = Triggers(HeldSignals(self.loop.frame_test()), team, seconds)
 
@@ -131,8 +130,8 @@ class FitProgress:
         run, resumption, identity = self._run, self._resumption, self._run.identity
         is_afresh = identity.resume == "never" and not run.has_folder
         earlier = None if is_afresh else earlier_fits.last(self._model, run.folder)
-        with workers.talk_of(run.team() if earlier else None) as talk:
-            newest = talk.tell(run.folder.newest() if earlier else None)
+        with workers.rendezvous_of(run.team() if earlier else None) as rendezvous:
+            newest = rendezvous.tell(run.folder.newest() if earlier else None)
         if earlier and (number := earlier.next_number(newest)) is not None:
             if earlier.is_amid_others:
                 raise several_fits_error(run.folder)
@@ -154,7 +153,7 @@ class FitProgress:
         self._position, self._saved = resumption.position, resumption.moment
         curves = self._saved.get("history") or {}
         if not curves:
-            curves = history.of_older_steps(run.records(), self._position.epoch)
+            curves = position.of_older_steps(run.records(), self._position.epoch)
         is_amid_others = resumption.fit > identity.most_fits
         number = 0 if is_amid_others else resumption.fit
         self.record = EarlierFit(number, curves, is_amid_others=is_amid_others)
@@ -170,9 +169,9 @@ class FitProgress:
         )
         for number, log in enumerate(self._csv_logs):
             log.start(lines.get(number), self.loop.initial_epoch)
-        with workers.talk_of(run.team()) as talk:
+        with workers.rendezvous_of(run.team()) as rendezvous:
             own = {"step": step, "csv_logs": [log.lines for log in self._csv_logs]}
-            talk.meet(decide=lambda _: run.keeper.note_start(own))
+            rendezvous.meet(decide=lambda _: run.step_writer.note_start(own))
 
     def _start_at_position(self) -> None:
         epoch, epochs = self._position.epoch, self._params.get("epochs")
@@ -292,7 +291,7 @@ class FitProgress:
         self.epoch_logs = logs
         with callback_states.last_epoch_unannounced(self.callbacks):
             others()
-        history.add_epoch(self.record.history, self.epoch_logs or {})
+        position.add_epoch(self.record.history, self.epoch_logs or {})
         for log in self._csv_logs:
             log.note_epoch()
         self.record.last_seen = self._run.identity.present()
@@ -303,7 +302,10 @@ class FitProgress:
 
     def _finish_epoch(self, epoch: int) -> None:
         self._position.move_to(epoch + 1)
-        every, ranking = self._schedule.every_epochs, self._run.keeper.retention.ranking
+        every, ranking = (
+            self._schedule.every_epochs,
+            self._run.step_writer.retention.ranking,
+        )
         metrics = single_numbers(self.epoch_logs or {}, self._unrecorded)
         is_last = self._model.stop_training or epoch + 1 == self._params.get("epochs")
         # With `validation_freq`, most epochs have no validation metrics.

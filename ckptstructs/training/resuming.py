@@ -11,7 +11,7 @@ from ckptstructs.adapters.keras import callback_states, fitting, running_values
 from ckptstructs.adapters.keras.fit_loop import Loop
 from ckptstructs.checkpoint.load import load_from
 from ckptstructs.checkpoint.options import LoadOptions
-from ckptstructs.distributed.teams import Talk
+from ckptstructs.distributed.teams import Rendezvous
 from ckptstructs.errors import CheckpointError, MismatchError
 from ckptstructs.formats.run_folder import settings_in
 from ckptstructs.formats.run_records import Record
@@ -103,7 +103,7 @@ class Resumption:
         self,
         file: WeightsFile,
         record: Record,
-        talk: Talk,
+        rendezvous: Rendezvous,
         skip: Sequence[Selector],
         may_separate: bool,
         *,
@@ -118,7 +118,7 @@ class Resumption:
                 may_separate=may_separate,
                 held_back=held_back,
                 unavailable=_NOT_OF_THE_CALLBACK,
-                talk=talk,
+                rendezvous=rendezvous,
             )
         except MismatchError as error:
             advice = (
@@ -141,7 +141,7 @@ class Resumption:
         callback_states.write(callbacks, states)
 
     def wind_to_the_end(self) -> None:
-        """For a `fit` with nothing left to train. The script may go on to another."""
+        """Moves the loop past its last epoch, since the script may go on to another `fit`."""
         first = self.position.first_epoch or 0
         if self.loop.leaves_data_changed:
             self.loop.pass_epochs(first, self.position.epoch - first)

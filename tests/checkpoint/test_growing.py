@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from ckptstructs import MismatchError, load_weights, save_weights
-from tests.foreign.writers import scrambled
+from tests.formats.foreign.writers import scrambled
 from tests.support import (
     RNG,
     X,

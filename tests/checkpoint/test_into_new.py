@@ -16,7 +16,7 @@ from ckptstructs import (
     load_weights,
     save_weights,
 )
-from tests.foreign.writers import WRITERS, scrambled
+from tests.formats.foreign.writers import WRITERS, scrambled
 from tests.support import KERAS_3, X, Y, keras, needs_keras_3, to_numpy
 
 pytestmark = pytest.mark.stack

@@ -287,7 +287,7 @@ def test_skip_of_a_made_up_name_that_has_passed_to_another_layer(path):
 
 @pytest.mark.stack
 @needs_keras_3
-def test_a_stacked_layer_whose_parts_are_not_built(path):
+def test_a_stacked_layer_whose_parts_are_not_built(path, no_build_configs):
     class Lazy(keras.layers.Layer):
         def __init__(self):
             super().__init__()

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from ckptstructs import CorruptCheckpointError, load_weights, save_weights, threads
-from ckptstructs.checkpoint import apply, collector
+from ckptstructs.checkpoint import apply, memory
 from ckptstructs.checkpoint.receiving import Batch
 from ckptstructs.graph.nodes import VariableNode
 from tests.support import (
@@ -298,7 +298,7 @@ def test_a_write_through_a_mapping_between_the_passes_is_seen(path, monkeypatch)
 def test_a_load_leaves_no_nodes_to_the_cycle_collector(path):
     save_weights(target := root(), path)
     gc.collect()
-    with collector.paused():
+    with memory.collector_paused():
         load_weights(target, path)
 
         assert not [o for o in gc.get_objects(0) if type(o) is VariableNode]

@@ -17,7 +17,7 @@ from ckptstructs import (
 )
 from ckptstructs.cli.main import main
 from tests.checkpoint import branches
-from tests.foreign.writers import WRITERS, numbers, scrambled
+from tests.formats.foreign.writers import WRITERS, numbers, scrambled
 from tests.support import (
     RNG,
     WIDTH,

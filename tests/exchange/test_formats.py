@@ -20,7 +20,7 @@ from ckptstructs import (
     save_weights,
 )
 from ckptstructs.cli.main import main
-from ckptstructs.exchange.convert import convert
+from ckptstructs.exchange.copying import convert
 from tests.support import X, Y, keras, needs_torch
 
 

@@ -19,9 +19,9 @@ from ckptstructs import (
     save_weights,
 )
 from ckptstructs.cli.main import main
-from ckptstructs.exchange.convert import convert
+from ckptstructs.exchange.copying import convert
 from ckptstructs.formats.bundle.reader import Reader
-from tests.foreign.writers import WRITERS, each, numbers, scrambled
+from tests.formats.foreign.writers import WRITERS, each, numbers, scrambled
 from tests.support import (
     OLD_CHECKPOINTS,
     REPOSITORY,

@@ -19,7 +19,7 @@ from ckptstructs import (
     load_weights,
     save_weights,
 )
-from ckptstructs.formats.bundle import commit, protos, specs, table
+from ckptstructs.formats.bundle import commit, protos, table
 from ckptstructs.formats.opening import opened
 from ckptstructs.graph import dtypes
 from tests.formats.bundles import index_of, read, rows_of, write, write_rows
@@ -133,7 +133,7 @@ def test_a_reader_sees_one_version_or_none_while_others_write_and_remove(path):
 @pytest.mark.parametrize("dtype", ["float32", "string", "variant"])
 def test_a_tensor_larger_than_its_file_is_not_allocated(dtype, path):
     write(path, {"a": np.ones(3)})
-    number, shape = specs.encode(dtypes.named(dtype), (1 << 40,))
+    number, shape = protos.encode(dtypes.named(dtype), (1 << 40,))
     entry = protos.Entry(dtype=number, shape=shape, size=4 << 40)
     write_rows(path, rows_of(path) | {b"a": entry.SerializeToString()})
 

@@ -17,7 +17,7 @@ def torch_run(seed):
         checkpoint_wrapper,
     )
 
-    from tests.torch_state.specimens import Counting
+    from tests.adapters.torch.specimens import Counting
 
     parts = torch.nn.Sequential(Counting(), torch.nn.BatchNorm1d(6), Counting())
     compiled = torch.compile(parts[0], backend="eager")

@@ -2,7 +2,7 @@
 
 Released files are never rewritten. To add files for a new version of a format, name
 them in `FILES` and run `python -m tests.goldens.specimen` on the oldest Keras 3 and on
-Keras 2.15. `keras3/v2-sharded` is the file `w` of the job `sharded` in `tests/teams`, on JAX.
+Keras 2.15. `keras3/v2-sharded` is the file `w` of the job `sharded` in `tests/distributed`, on JAX.
 """
 
 import argparse
@@ -30,7 +30,7 @@ from ckptstructs import (
     UniqueNameTracker,
     save_weights,
 )
-from ckptstructs.exchange.convert import convert
+from ckptstructs.exchange.copying import convert
 from tests.checkpoint.hooked import Glossary
 from tests.optional import tf
 from tests.support import (

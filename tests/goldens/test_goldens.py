@@ -14,6 +14,7 @@ import ckptstructs
 from ckptstructs import MismatchError
 from ckptstructs.containers.base import Container
 from ckptstructs.formats.opening import opened
+from tests.distributed.jobs import value_of
 from tests.goldens import layout, loops
 from tests.goldens.specimen import (
     FOLDER,
@@ -42,7 +43,6 @@ from tests.support import (
     needs_torch,
     to_numpy,
 )
-from tests.teams.jobs import value_of
 
 pytestmark = pytest.mark.stack
 
@@ -277,7 +277,7 @@ def test_a_runs_folder_in_mid_epoch(written_on, version, tmp_path):
 @needs_torch
 @pytest.mark.parametrize("version", ["v2", "v3"])
 def test_a_torch_run_that_was_saved_through_wrappers(version):
-    from tests.torch_state.specimens import plain
+    from tests.adapters.torch.specimens import plain
 
     run, saved = loops.torch_run(1), loops.torch_run(0)
     ckptstructs.CheckpointManager(run, loops.FOLDER / f"{version}-torch").restore()
@@ -288,7 +288,7 @@ def test_a_torch_run_that_was_saved_through_wrappers(version):
 
 @needs_torch
 def test_tensors_in_parts():
-    from tests.torch_state.specimens import plain
+    from tests.adapters.torch.specimens import plain
 
     ckptstructs.load_weights(
         root := loops.torch_tensors(1), loops.FOLDER / "v3-tensors"

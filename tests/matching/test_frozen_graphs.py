@@ -7,7 +7,7 @@ import pytest
 
 from ckptstructs import MismatchError, load_weights, named_weights, save_weights
 from ckptstructs.checkpoint import prepare
-from ckptstructs.graph.traversal import reach
+from ckptstructs.graph.traversal import reachable
 from ckptstructs.matching.match import Match
 from tests.checkpoint.hooked import Counting
 from tests.support import Net, built, dense, keras, needs_keras_3
@@ -22,7 +22,7 @@ def snapshot(roots):
             {k: v for k, v in vars(node).items() if k not in cached},
         )
         for root in roots
-        for node in reach(root)
+        for node in reachable(root)
     ]
 
 

@@ -41,7 +41,7 @@ _abstract = functools.lru_cache(maxsize=1024)(jax.core.ShapedArray)
 
 # A sharding, and whether the array is committed to it. One that is not follows the others
 # in a computation to their device.
-_Place = tuple[Any, bool]
+_Devices = tuple[Any, bool]
 
 
 def _watch(variables: Sequence[Any]) -> Callable[[], list[int]]:
@@ -68,8 +68,8 @@ class _Jax(Backend):
         arrays = _aligned(specs)
 
         def assign() -> None:
-            places = [_place_of(variable._value) for variable in variables]
-            for variable, value in zip(variables, _put(arrays, places), strict=True):
+            targets = [_devices_of(variable._value) for variable in variables]
+            for variable, value in zip(variables, _put(arrays, targets), strict=True):
                 if has_own_assign(variable):
                     variable.assign(value)
                 else:  # `assign` would undo a sharding set by hand.
@@ -77,7 +77,7 @@ class _Jax(Backend):
 
         return Incoming(arrays, assign)
 
-    def keep(self, variables: Sequence[Any]) -> Action:
+    def snapshot(self, variables: Sequence[Any]) -> Action:
         on_host, others = [], []
         for variable in variables:
             if (
@@ -88,13 +88,13 @@ class _Jax(Backend):
                 on_host.append((variable, variable._value))
             else:
                 others.append(variable)
-        arrays, places = self.read(others), [_place_of(v._value) for v in others]
+        arrays, targets = self.read(others), [_devices_of(v._value) for v in others]
 
         def restore() -> None:
             for variable, value in on_host:
                 variable._value = value
-            for variable, array, place in zip(others, arrays, places, strict=True):
-                [variable._value] = _put([array], [place])
+            for variable, array, where in zip(others, arrays, targets, strict=True):
+                [variable._value] = _put([array], [where])
 
         return restore
 
@@ -141,9 +141,9 @@ class _Global(ShardedBackend):
 
         return Incoming(list(arrays.values()), assign)
 
-    def keep(self, variables: Sequence[Any]) -> Action:
+    def snapshot(self, variables: Sequence[Any]) -> Action:
         # A placeholder's structure is given it back.
-        return super().keep([v for v in variables if not _is_placeholder(v._value)])
+        return super().snapshot([v for v in variables if not _is_placeholder(v._value)])
 
 
 @functools.lru_cache(maxsize=1024)
@@ -191,8 +191,8 @@ def placeholder_like(like: Any, spec: Spec) -> Any:
 
 
 def sharding_of(value: Any) -> Any:
-    """Also of a placeholder, which may name none, or one on a mesh with no devices."""
-    return _place_of(value)[0]
+    """The sharding of an array, or of a placeholder that names none or no devices."""
+    return _devices_of(value)[0]
 
 
 def _weak_if_it_was(value: Any, variable: Any) -> Any:
@@ -249,7 +249,7 @@ def from_numpy(sort: str, array: Array, like: Any) -> Any:
         or len(sharding_of(like).device_set) == 1
     ):
         array = array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
-        [value] = _put([array], [_place_of(like)])
+        [value] = _put([array], [_devices_of(like)])
     else:
         value = jax.device_put(array)
     if generator := sort.partition(" key ")[2]:
@@ -283,7 +283,7 @@ def _twin(value: Any) -> Any:
     return jax.make_array_from_single_device_arrays(value.shape, value.sharding, shards)
 
 
-def _place_of(value: Any) -> _Place:
+def _devices_of(value: Any) -> _Devices:
     sharding = value.sharding
     if not _is_placeholder(value):
         return sharding, value._committed
@@ -313,23 +313,23 @@ def _aligned_bytes(size: int) -> Array:
     return memory[-memory.ctypes.data % _ALIGNMENT :]
 
 
-def _put(arrays: Sequence[Array], places: Sequence[_Place]) -> list[Any]:
+def _put(arrays: Sequence[Array], targets: Sequence[_Devices]) -> list[Any]:
     """Puts arrays on their devices.
 
     JAX may keep the memory of `arrays`, so it must never be used again.
     """
     values: list[Any] = []
-    for place, alike in itertools.groupby(places):
-        put = _put_at(arrays[len(values) : len(values) + len(list(alike))], place)
-        if not _is_in_host_memory(place[0]):
+    for where, alike in itertools.groupby(targets):
+        put = _put_at(arrays[len(values) : len(values) + len(list(alike))], where)
+        if not _is_in_host_memory(where[0]):
             # Waiting bounds the memory in flight, and raises a failed transfer here.
             put = [value.block_until_ready() for value in put]
         values += put
     return values
 
 
-def _put_at(arrays: Sequence[Array], place: _Place) -> Any:
-    sharding, is_committed = place
+def _put_at(arrays: Sequence[Array], where: _Devices) -> Any:
+    sharding, is_committed = where
     if len(sharding.device_set) > 1:
         # `device_put` would compare the values with those of every other process.
         return [

@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 from ckptstructs.adapters.imported import is_instance
-from ckptstructs.adapters.python.own_state import add_own_state
+from ckptstructs.adapters.python.objects import add_own_state
 from ckptstructs.adapters.python.structures import RECORDS, Records, own_settings
 from ckptstructs.graph import forms
 from ckptstructs.graph.dtypes import Array, Spec
@@ -58,7 +58,7 @@ class _Arrays(ArrayHandler):
             return False
         return not _adapter().is_whole_everywhere(sharding, array.shape)
 
-    def spread_like(self, like: Any, spec: Spec) -> Any:
+    def sharded_like(self, like: Any, spec: Spec) -> Any:
         handler = handler_for(like)
         if (
             isinstance(handler, _Arrays)
@@ -140,7 +140,7 @@ class _Pytrees(Records):
         return dict(self.items(value)).keys() <= dict(RECORDS.items(value)).keys()
 
     def form(self, value: Any) -> dict[str, Any]:
-        """With what is static in it, for a root that has None in its place."""
+        """Describes a pytree with its static parts, for a root that has None in its place."""
         form: dict[str, Any] = {"type": "pytree", "class": class_name(value)}
         if not dataclasses.is_dataclass(value):
             return {

@@ -17,10 +17,10 @@ def current() -> Team | None:
 
 @functools.lru_cache(maxsize=1)
 def _of(client: Any) -> Team:
-    return Team(_Board(client), jax.process_index(), jax.process_count())
+    return Team(_KeyValueStore(client), jax.process_index(), jax.process_count())
 
 
-class _Board:
+class _KeyValueStore:
     def __init__(self, client: Any) -> None:
         self.put, self.delete = client.key_value_set, client.key_value_delete
         self._get = client.blocking_key_value_get

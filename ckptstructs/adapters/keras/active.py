@@ -26,7 +26,7 @@ def generation() -> int:
 
 
 def generation_in_use() -> int:
-    """As `generation`, but a program that has not imported Keras is not made to."""
+    """The major version of Keras, or 3 if the program has not imported it."""
     is_imported = any(sys.modules.get(name) for name in ("keras", "tf_keras"))
     return generation() if is_imported else 3
 

@@ -12,7 +12,7 @@ from ckptstructs.adapters.keras.classes import generation_of
 
 
 def of(layer: Any) -> Any:
-    """Its build config as JSON holds it, or None if it has no such config."""
+    """A layer's build config as JSON holds it, or None if it has none."""
     try:
         return json.loads(json.dumps(layer.get_build_config(), default=list))
     except (TypeError, ValueError):
@@ -60,10 +60,10 @@ def _call(layer: Any, config: Any, dtype: str, *, is_training: bool) -> None:
         make = partial(active.module().KerasTensor, dtype=dtype)
         call = partial(layer, training=True) if is_training else layer
     else:
-        from ckptstructs.adapters.tensorflow import tracing
+        from ckptstructs.adapters.tensorflow import trackables
 
-        make = partial(tracing.TensorSpec, dtype=dtype)
-        call = partial(tracing.trace, partial(layer, training=is_training))
+        make = partial(trackables.TensorSpec, dtype=dtype)
+        call = partial(trackables.trace, partial(layer, training=is_training))
     if "input_shape" in config:
         call(inputs(config["input_shape"], make))
     else:

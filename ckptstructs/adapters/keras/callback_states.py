@@ -64,7 +64,7 @@ def read(callbacks: Sequence[Any], *, skip_frozen: bool) -> States:
 
 
 def _without_frozen(values: list[Any], model: Any) -> list[Any]:
-    """None in place of each frozen weight that the model still has as it is here."""
+    """A list of weights, with None for each frozen one that the model still has unchanged."""
     live = Walk(model).finish()
     fixed = frozen.unchanging(live)
     return [

@@ -9,7 +9,7 @@ from ckptstructs.adapters.keras import feature_space, layers
 from ckptstructs.adapters.keras.layer_nodes import LAYERS, models_in
 from ckptstructs.errors import CheckpointError, shortened
 from ckptstructs.graph.nodes import Node, VariableNode
-from ckptstructs.graph.traversal import reach
+from ckptstructs.graph.traversal import reachable
 from ckptstructs.live.walk import Walk
 
 
@@ -45,7 +45,7 @@ class DerivedState:
             live.objects[node]
             for node in live.of(LAYERS)
             if type(live.objects[node]) in spaces
-            and any(inner in loaded for inner in reach(node))
+            and any(inner in loaded for inner in reachable(node))
         ]
         self._changes = bool(self._deriving or owners)
         self._constants = {}
@@ -62,7 +62,9 @@ class DerivedState:
     def inputs(self) -> set[Node]:
         """All that `recompute`, or a layer's own hooks, may read."""
         return {
-            inner for node in (*self._deriving, *self._hooked) for inner in reach(node)
+            inner
+            for node in (*self._deriving, *self._hooked)
+            for inner in reachable(node)
         }
 
     def recompute(self) -> None:
@@ -70,7 +72,7 @@ class DerivedState:
             self._live.objects[node].finalize_state()
 
     def recompute_quietly(self) -> None:
-        """For an undo. This may be what failed, and the first error is the one to report."""
+        """Recomputes for an undo, and hides errors: the first one is the one to report."""
         for node in self._deriving:
             with contextlib.suppress(Exception):
                 self._live.objects[node].finalize_state()

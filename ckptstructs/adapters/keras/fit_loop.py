@@ -39,7 +39,7 @@ def _is_in_fit(listed: Callable[[], Any], frame: FrameType | None) -> bool:
 
 
 class Loop:
-    """One whose data is out of reach. The classes below add that.
+    """The loop of a `fit` whose data is out of reach. Its subclasses can reach the data.
 
     Attributes:
         callback_list: Keras's `CallbackList`, or None if that is out of reach too.

@@ -77,12 +77,12 @@ def _trace(model: Any, config: Any) -> bool:
     # On the other backends, `fit` has built the model before any callback runs.
     if shapes is None or active.backend() != "tensorflow":
         return False
-    from ckptstructs.adapters.tensorflow import tracing
+    from ckptstructs.adapters.tensorflow import trackables
 
     for dtype in build_configs.input_dtypes():
-        spec = partial(tracing.TensorSpec, dtype=dtype)
+        spec = partial(trackables.TensorSpec, dtype=dtype)
         with contextlib.suppress(Exception):  # The user's `call` can raise anything.
-            tracing.trace(
+            trackables.trace(
                 partial(model, training=True), build_configs.inputs(shapes, spec)
             )
             return True

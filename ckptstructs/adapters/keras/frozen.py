@@ -14,7 +14,7 @@ from ckptstructs.adapters.tensorflow.handlers import TRACKABLES
 from ckptstructs.adapters.torch.handlers import PARAMETERS
 from ckptstructs.adapters.torch.modules import MODULES
 from ckptstructs.graph.nodes import Node, OptimizerNode, VariableNode
-from ckptstructs.graph.traversal import reach
+from ckptstructs.graph.traversal import reachable
 from ckptstructs.live.leaves import (
     ArrayLeaf,
 )
@@ -45,7 +45,7 @@ def trained(live: Walk) -> list[Node]:
     blocked = live.of(OPTIMIZERS) + live.of(METRICS)
     return [
         node
-        for node in reach(together, blocked)
+        for node in reachable(together, blocked)
         if isinstance(node, VariableNode)
         and live.objects[node].trainable
         and node not in frozen
@@ -66,7 +66,7 @@ def unchanging(live: Walk) -> set[Node]:
                 is_fixed = _has_fixed_statistics(layer)
             (fixed if is_fixed else changing).add(live.node_of(variable))
         if "SpectralNormalization" in layers.keras_classes(type(layer)):
-            changing.update(reach(node))  # It rescales the kernel, frozen or not.
+            changing.update(reachable(node))  # It rescales the kernel, frozen or not.
     for node in live.of(PARAMETERS):
         if type(leaf := live.objects[node]) is ArrayLeaf and not leaf.trainable:
             fixed.add(node)

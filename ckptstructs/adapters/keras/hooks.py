@@ -28,7 +28,7 @@ OWN_VARIABLES, ASSETS = "own_variables", "assets"
 
 
 def states_of(owner: Any) -> dict[str, "_Hooked"]:
-    """For a layer, metric or optimizer. Keras's own hooks add nothing that we miss."""
+    """The states that the user's own save hooks add to a layer, metric or optimizer."""
     has_variables, has_assets = _own_hooks(type(owner))
     found: dict[str, _Hooked] = {}
     if has_variables:
@@ -103,8 +103,8 @@ class _Hooked(ObjectState):
     def adds_something(self) -> bool:
         return True
 
-    def keep(self, session: Any) -> Action:
-        attributes, restore = dict(vars(self.owner)), super().keep(session)
+    def snapshot(self, session: Any) -> Action:
+        attributes, restore = dict(vars(self.owner)), super().snapshot(session)
 
         def restore_all() -> None:
             # The hook may be what failed, and a fresh layer may have had nothing to save.
@@ -165,7 +165,7 @@ class OwnVariables(_Hooked):
             if sort != "stock":
                 store[key] = variables[value] if sort == "variable" else value
         store = {key: _as_keras_stores_it(value) for key, value in store.items()}
-        put_back = transfer_for(variables).keep(variables)
+        put_back = transfer_for(variables).snapshot(variables)
         try:
             self.owner.load_own_variables(store)
         finally:

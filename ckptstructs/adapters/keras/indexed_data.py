@@ -18,7 +18,7 @@ _SECONDS_BETWEEN_LOOKS = 0.002
 
 
 def can_skip(data: Any) -> bool:
-    """`data` is the `EpochIterator`."""
+    """Whether the `EpochIterator` `data` can start at a batch without reading the others."""
     adapter = data.data_adapter
     if not (hasattr(adapter, "_epoch") and data.num_batches):
         return False
@@ -123,7 +123,7 @@ class Workers:
         enqueuer._send_py_dataset = send
 
     def iterator(self) -> Iterator[Any]:
-        """That of the rest of the epoch, which has begun. It waits until they are ahead."""
+        """An iterator over the rest of the epoch, once Keras's workers have filled their queue."""
         adapter, enqueuer = self._data.data_adapter, self._enqueuer
         while enqueuer.run_thread.is_alive() and not enqueuer.future_queue.full():
             time.sleep(_SECONDS_BETWEEN_LOOKS)

@@ -12,18 +12,17 @@ from ckptstructs.adapters.keras import (
     calls,
     classes,
     hooks,
-    labelling,
     layers,
     vocabularies,
+    wiring,
 )
 from ckptstructs.adapters.keras.variables import short_name
-from ckptstructs.adapters.python.objects import SETTINGS
-from ckptstructs.adapters.python.own_state import add_own_state
+from ckptstructs.adapters.python.objects import SETTINGS, add_own_state
 from ckptstructs.adapters.python.structures import Records
 from ckptstructs.adapters.torch.modules import forest_of
 from ckptstructs.graph.nodes import LayerNode, Node, StackNode, VariableNode, free_name
 from ckptstructs.graph.roles import Role
-from ckptstructs.graph.traversal import ancestors, reach
+from ckptstructs.graph.traversal import ancestors, reachable
 from ckptstructs.live.handlers import (
     WEIGHTS,
     At,
@@ -194,7 +193,7 @@ def _give_roles(walk: Walk, node: LayerNode) -> None:
     elif layers.traits(type(layer)).is_recurrent:
         for states in filter(None, map(node.children.get, ("states", "_states"))):
             states.role = Role.RNN_STATE
-            for inner in reach(states):
+            for inner in reachable(states):
                 if isinstance(inner, VariableNode):
                     inner.is_per_batch = True
 
@@ -224,11 +223,11 @@ def _stack(
             edge = f"layer_with_weights-{with_weights}"
             with_weights += 1
         is_free = held.get(layer.name, id(layer)) == id(layer)
-        inner = walk.reach(layer, node, layer.name if is_free else edge)
+        inner = walk.node_for(layer, node, layer.name if is_free else edge)
         if type(inner) is Node:
             inner.__class__ = LayerNode  # Keras 2 stacks metrics too.
         if isinstance(inner, LayerNode):
-            stack[edge], inner.label = inner, labelling.of_layer(layer)
+            stack[edge], inner.label = inner, wiring.of_layer(layer)
     node.is_sequential = layers.is_sequential(model)
     node.wiring = calls.of(model, {id(walk.objects[n]): n for n in stack.values()})
     return stack
@@ -284,7 +283,7 @@ def _add_tracked(walk: Walk, node: Node, part: Any) -> None:
             walk.attach(node, name, value)
             break
     else:
-        label = labelling.of_layer(part) if classes.is_layer(part) else None
+        label = wiring.of_layer(part) if classes.is_layer(part) else None
         stem = (label.family or label.name) if label else None
         walk.attach(node, free_name(node.children, stem or "seed_generator"), part)
     walk.visit_new_nodes()

@@ -130,7 +130,7 @@ def own_variables(layer: Any) -> list[Any]:
 
 
 def own_state_variables(layer: Any) -> list[Any]:
-    """Its own variables, less the scratch state of Keras 2's `Discretization`."""
+    """A layer's own variables, less the scratch state of Keras 2's `Discretization`."""
     found = own_variables(layer)
     if "Discretization" in keras_classes(type(layer)) and layer.num_bins is not None:
         return [v for v in found if v is not getattr(layer, "summary", None)]
@@ -142,7 +142,7 @@ def is_compiled(model: Any) -> bool:
 
 
 def trainable_when_thawed(layer: Any) -> list[Any]:
-    """Those of its own variables that were made to be trained."""
+    """A layer's own variables that were made to be trained."""
     if generation_of(layer) == 3:
         return list(layer._trainable_variables)
     # Keras 2's FeatureSpace never calls the constructor of Layer.

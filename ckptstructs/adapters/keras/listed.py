@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ckptstructs.adapters.keras import hooks, labelling, layers
+from ckptstructs.adapters.keras import hooks, layers, wiring
 from ckptstructs.adapters.keras.layer_nodes import CONTAINERS, LAYERS, METRICS, SEEDS
 from ckptstructs.adapters.keras.stored_hooks import StoredByHooks
 from ckptstructs.adapters.python.structures import DICTS, SEQUENCES
@@ -52,7 +52,7 @@ def describe(live: Walk, scheme: Scheme) -> None:
 
 
 def _note_flat_order(live: Walk) -> None:
-    """Such a file has one list for each of a model's layers, with the frozen weights last."""
+    """Notes each weight's position in a Keras 2 file, which lists the frozen ones last."""
     tops = [n for n in live.of(LAYERS) if isinstance(n, LayerNode) and n.is_model][:1]
     for layer in (layer for top in tops for layer in top.sublayers):
         value = live.objects[layer]
@@ -66,7 +66,7 @@ def _describe_one(live: Walk, node: LayerNode, scheme: Scheme) -> None:
     value, handler = live.objects[node], live.handler(node)
     node.is_live = True
     if handler in _NAMED:
-        node.label = labelling.of_layer(value)
+        node.label = wiring.of_layer(value)
         node.family = labels.family_of(type(value).__name__)
     elif handler in _STRUCTURES and scheme is Scheme.KERAS_3:
         node.family = "container"
@@ -180,5 +180,5 @@ def note_positions(live: Walk) -> None:
         if isinstance(node, StackNode) and not node.is_sequential:
             ids = {layer: id(live.objects[layer]) for layer in node.stack.values()}
             named = {ids[layer]: layer.label for layer in ids}
-            found = labelling.positions(live.objects[node], named)
+            found = wiring.positions(live.objects[node], named)
             node.positions = {n: found.get(ids[n], labels.GraphPosition()) for n in ids}

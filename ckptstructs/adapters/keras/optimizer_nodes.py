@@ -55,7 +55,7 @@ def _add_contents(
             part.role = Role.COMPILED
     add_hooks(walk, node, optimizer)
     node.slots = {
-        (name, by_identity[owner]): walk.reach(slot, node, name)
+        (name, by_identity[owner]): walk.node_for(slot, node, name)
         for name, owner, slot in contents.slots
         if owner in by_identity
     }

@@ -54,7 +54,7 @@ def is_built(optimizer: Any) -> bool:
 
 
 def hyperparameters(optimizer: Any) -> dict[str, float]:
-    """Those that are plain numbers here. A legacy optimizer has them in variables."""
+    """An optimizer's settings that are plain numbers. A legacy one has them in variables."""
     inner, found = unwrapped(optimizer), {}
     for name in sorted(keras_names.HYPERPARAMETERS):
         # A legacy optimizer would make its variables on being asked for one.
@@ -111,7 +111,7 @@ class Contents:
 
 
 def _schedule_of_keras_2(optimizer: Any) -> Any:
-    """Its learning rate schedule, if that holds variables. TensorFlow does not track it."""
+    """An optimizer's schedule, if that holds variables. TensorFlow does not track it."""
     own = vars(optimizer)
     rate = (
         own["_hyper"].get("learning_rate")
@@ -170,7 +170,7 @@ def build(optimizer: Any, trained: list[Any], session: Any) -> None:
         )
 
 
-def keep(optimizer: Any) -> Action:
+def snapshot(optimizer: Any) -> Action:
     """Returns what undoes `build`, since a failed load must leave an optimizer unbuilt."""
     undo = contextlib.ExitStack()
     held = [vars(optimizer), *vars(optimizer).values()]
@@ -178,7 +178,7 @@ def keep(optimizer: Any) -> Action:
         held += [vars(optimizer._tracker), *optimizer._tracker.stored_ids.values()]
     for value in held:
         if is_optimizer(value):
-            undo.callback(keep(value))
+            undo.callback(snapshot(value))
         for plain in (list, dict, set):
             if isinstance(value, plain):
                 undo.callback(
@@ -188,7 +188,7 @@ def keep(optimizer: Any) -> Action:
 
 
 def _refill(collection: Any, content: Any) -> None:
-    """It goes past the methods of a wrapper, which would track the change."""
+    """Replaces a collection's content, past any wrapper that would track the change."""
     plain = type(content)
     collection = getattr(collection, "_storage", collection)
     plain.clear(collection)

@@ -74,7 +74,7 @@ def of_loss(model: Any) -> dict[str, Any]:
 
 
 def of_optimizer(optimizer: Any) -> dict[str, Any]:
-    """Its settings as they are now, with its rate as a number or a schedule."""
+    """An optimizer's present settings, with its rate as a number or a schedule."""
     inner = unwrapped(optimizer)
     # A legacy optimizer would make its variables on being asked for a setting.
     own = dict(vars(inner).get("_hyper", {}))

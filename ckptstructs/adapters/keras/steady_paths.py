@@ -7,7 +7,7 @@ from ckptstructs.adapters.keras.optimizer_nodes import OPTIMIZERS
 from ckptstructs.graph import paths
 from ckptstructs.graph.nodes import Node, StackNode, VariableNode
 from ckptstructs.graph.roles import Role
-from ckptstructs.graph.traversal import reach
+from ckptstructs.graph.traversal import reachable
 from ckptstructs.live.walk import Walk
 
 
@@ -41,5 +41,5 @@ def of_weights(live: Walk) -> dict[str, VariableNode]:
     """A model's weights and statistics, without the state of its training or its last call."""
     blocked = live.of(METRICS) + live.of(SEEDS) + live.of(OPTIMIZERS)
     steady = of_nodes(live)
-    reached = reach(live.root, blocked, lambda node: node.role is Role.WEIGHT)
+    reached = reachable(live.root, blocked, lambda node: node.role is Role.WEIGHT)
     return {steady[node]: node for node in reached if isinstance(node, VariableNode)}

@@ -45,10 +45,10 @@ class StoredByHooks(State):
             return "has assets that are not in the file, and they keep their values"
         return None
 
-    def keep(self, session: Any) -> Action:
+    def snapshot(self, session: Any) -> Action:
         variables = list(self.owner.variables)
-        undoing = [part.keep(session) for part in self._parts]
-        undoing.append(transfer_for(variables, session).keep(variables))
+        undoing = [part.snapshot(session) for part in self._parts]
+        undoing.append(transfer_for(variables, session).snapshot(variables))
         return lambda: [undo() for undo in undoing]
 
     def write(self, arrays: Arrays, session: Any) -> None:

@@ -11,7 +11,7 @@ from ckptstructs.errors import ArgumentError
 from ckptstructs.graph.dtypes import Array, Shape
 from ckptstructs.graph.nodes import LayerNode, Node, StackNode, VariableNode
 from ckptstructs.graph.roles import Role
-from ckptstructs.graph.traversal import holds_weights, reach
+from ckptstructs.graph.traversal import holds_weights, reachable
 from ckptstructs.layouts import recurrent
 from ckptstructs.layouts.layout import WeightLayout
 from ckptstructs.layouts.steps import Source, to_shape
@@ -29,7 +29,7 @@ def _same(key: str, variable: Any) -> list[_Entry]:
 
 
 def _weight(kernel: Any, shape: Shape, key: str = "weight") -> _Entry:
-    """torch has the outputs first, then the inputs, and then the window."""
+    """The entry for a kernel. torch has the outputs first, then the inputs, then the window."""
     order = [*range(2, len(shape)), 1, 0]
     return kernel, to_shape(Source((key,)), shape, order, tuple(kernel.shape)), shape
 
@@ -80,9 +80,9 @@ def _cell(cell: Any, suffix: str = "") -> list[_Entry]:
         name: tuple(getattr(cell, name).shape)[::-1] for name in recurrent.KERNELS
     }
     shapes["bias"] = shapes["kernel"][:1]
-    held = {name: getattr(cell, name) for name in shapes}
+    objects = {name: getattr(cell, name) for name in shapes}
     return [
-        (v, sources[name], shapes[name]) for name, v in held.items() if v is not None
+        (v, sources[name], shapes[name]) for name, v in objects.items() if v is not None
     ]
 
 
@@ -155,7 +155,7 @@ def layout_of(live: Walk, skipped: set[Node]) -> WeightLayout:
         entries = {
             live.node_of(v): (s, shape) for v, s, shape in (rule(layer) if rule else ())
         }
-        own = [n for n in reach(node, skipped) if n in paths]
+        own = [n for n in reachable(node, skipped) if n in paths]
         if lacking := [n for n in own if n not in entries]:
             holder = live.objects[lacking[0].parent or node]
             raise ArgumentError(
@@ -220,21 +220,25 @@ def _with_weights(
 
 
 def _refuse_flattened_images(live: Walk, skipped: set[Node]) -> None:
-    """torch has an image by channel and Keras by pixel, and no class shows who reads it flat."""
-    held = {
+    """Raises if a weight may go by pixel here and by channel in torch."""
+    objects = {
         n: live.objects[n]
-        for n in reach(live.root, skipped)
+        for n in reachable(live.root, skipped)
         if live.handler(n) is LAYERS
     }
-    kinds = {node: " ".join(layers.keras_classes(type(v))) for node, v in held.items()}
+    kinds = {
+        node: " ".join(layers.keras_classes(type(v))) for node, v in objects.items()
+    }
     is_by_pixel = any(
         "Conv" in kinds[node] and layer.data_format == "channels_last"
-        for node, layer in held.items()
+        for node, layer in objects.items()
     )
     is_permuted = any("Permute" in listed for listed in kinds.values())
-    for node, layer in held.items():
+    for node, layer in objects.items():
         axes = len(getattr(getattr(layer, "gamma", None), "shape", ()))
-        is_flat = is_by_pixel and not is_permuted and _meets_an_image(node, held, kinds)
+        is_flat = (
+            is_by_pixel and not is_permuted and _meets_an_image(node, objects, kinds)
+        )
         if is_flat or ("LayerNormalization" in kinds[node] and axes > 2 - is_by_pixel):
             raise ArgumentError(
                 f'layout="torch" cannot tell the order of the values at {node.shown}: torch '
@@ -242,9 +246,11 @@ def _refuse_flattened_images(live: Walk, skipped: set[Node]) -> None:
             )
 
 
-def _meets_an_image(node: Node, held: dict[Node, Any], kinds: dict[Node, str]) -> bool:
+def _meets_an_image(
+    node: Node, objects: dict[Node, Any], kinds: dict[Node, str]
+) -> bool:
     """Whether it flattens an image or makes one, or has a size that only that would explain."""
-    layer = held[node]
+    layer = objects[node]
     if "Flatten" in kinds[node] or "Reshape" in kinds[node]:
         given = (layer.get_build_config() or {}).get("input_shape") or (0, 0, 0)
         shapes = given[1:], getattr(layer, "target_shape", (0,))
@@ -253,8 +259,8 @@ def _meets_an_image(node: Node, held: dict[Node, Any], kinds: dict[Node, str]) -
     if "Dense" not in kinds[node]:
         return False
     sizes = {
-        other: _inputs_and_outputs(held[other], kinds[other])
-        for other in held
+        other: _inputs_and_outputs(objects[other], kinds[other])
+        for other in objects
         if other is not node and ("Dense" in kinds[other] or "Conv" in kinds[other])
     }
     convolutions = [both for other, both in sizes.items() if "Conv" in kinds[other]]
@@ -262,7 +268,9 @@ def _meets_an_image(node: Node, held: dict[Node, Any], kinds: dict[Node, str]) -
         "ConvTranspose" in k or "UpSampling" in k for k in kinds.values()
     )
     widths = {
-        getattr(other, "units", None) for other in held.values() if other is not layer
+        getattr(other, "units", None)
+        for other in objects.values()
+        if other is not layer
     }
     return any(
         size not in {both[side] for both in sizes.values()} | widths

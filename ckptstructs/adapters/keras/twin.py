@@ -16,7 +16,7 @@ from ckptstructs.adapters.keras.layer_nodes import LAYERS
 from ckptstructs.adapters.keras.variables import transfer_for
 from ckptstructs.graph.dtypes import Array, Shape
 from ckptstructs.graph.nodes import Node
-from ckptstructs.graph.traversal import ancestors, reach
+from ckptstructs.graph.traversal import ancestors, reachable
 from ckptstructs.live.walk import Walk
 
 # These call the layers inside them in a traced loop, or change their weights first.
@@ -27,7 +27,10 @@ _ACTIVATED_LAST |= {"BaseDepthwiseConv", "BaseSeparableConv"}
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Weight:
-    """`path` is its path in a layout, and `shown` the one that errors and `skip` use."""
+    """One variable of the Keras model.
+
+    `path` is its path in a layout, and `shown` the one that errors and `skip` use.
+    """
 
     path: str
     shown: str
@@ -63,7 +66,7 @@ def _is_tensor(value: Any) -> bool:
 
 
 def on_host(nested: Any) -> list[tuple[str, Array]]:
-    """Each tensor in it. Narrow floats become float32."""
+    """Each tensor in a nest, as an array with its key. Narrow floats become float32."""
     convert = (
         active.module().ops.convert_to_numpy if active.generation() == 3 else np.asarray
     )
@@ -92,7 +95,7 @@ class Call:
         )
 
     def output(self, *, is_activated: bool = False) -> Array:
-        """Its first output. torch's layers have no activation, so by default that is left out."""
+        """Runs the call for its first output, by default before the activation, as in torch."""
         layer = getattr(self.unit.layer, "layer", self.unit.layer)
         with contextlib.ExitStack() as undo:
             if not (
@@ -151,7 +154,7 @@ class KerasTwin:
             if _WHOLE.intersection(layers.keras_classes(type(live.objects[n])))
         ]
         whole_of = {
-            inner: whole for whole in reversed(wholes) for inner in reach(whole)[1:]
+            inner: whole for whole in reversed(wholes) for inner in reachable(whole)[1:]
         }
         nodes = {
             n: Unit(live.objects[n], n.shown, [], False)
@@ -170,7 +173,7 @@ class KerasTwin:
             dataclasses.replace(
                 unit,
                 weights=owners.get(node, []),
-                is_leaf=owners.keys().isdisjoint(reach(node)[1:]),
+                is_leaf=owners.keys().isdisjoint(reachable(node)[1:]),
             )
             for node, unit in nodes.items()
         ]
@@ -183,7 +186,7 @@ class KerasTwin:
     def value(self, weight: Weight) -> Array:
         return self.transfer.read([weight.variable])[0]
 
-    def keep(self) -> Callable[[], object]:
+    def snapshot(self) -> Callable[[], object]:
         """Returns what puts back all its variables, with the states that a call moves on."""
         restore = self.transfer.copy(self.live.variables())
         return lambda: [

@@ -62,13 +62,13 @@ def storage(variable: Any) -> Any:
 
 
 def identity(variable: Any) -> Any:
-    """Equal for all objects that share one storage. Keras 2's optimizers key on it."""
+    """A key for a variable's storage, which Keras 2's optimizers also go by."""
     raw = storage(variable)
     return storage_id(variable) if raw is None else raw._unique_id
 
 
 def describe(variable: Any) -> tuple[DType, tuple[int | None, ...] | None, str]:
-    """Its type, its shape and its short name."""
+    """A variable's type, shape and short name."""
     if _wraps_its_value(variable):
         return dtypes.named(variable._dtype), tuple(variable._shape), variable.name
     shape = None if variable.shape.rank is None else tuple(variable.shape.as_list())
@@ -130,13 +130,13 @@ class _ThroughKeras(Backend):
         arrays = [spec.empty() for spec in specs]
         return Incoming(arrays, functools.partial(_assign, variables, arrays))
 
-    def keep(self, variables: Sequence[Any]) -> Action:
+    def snapshot(self, variables: Sequence[Any]) -> Action:
         copies = [np.array(variable.numpy()) for variable in variables]
         return functools.partial(_assign, variables, copies)
 
-    def held_dtype(self, variable: Any) -> DType | None:
-        held = dtypes.named(dtype_name(variable.value))
-        return held if held.is_number else None
+    def actual_dtype(self, variable: Any) -> DType | None:
+        variables = dtypes.named(dtype_name(variable.value))
+        return variables if variables.is_number else None
 
     def runs_own_code(self, variable: Any) -> bool:
         return has_own_assign(variable)
@@ -190,10 +190,10 @@ class _Variables(Variables):
 VARIABLES = _Variables()
 
 
-def transfer_for(held: Iterable[Any], session: Any = None) -> Transfer:
+def transfer_for(variables: Iterable[Any], session: Any = None) -> Transfer:
     """The first variable among these objects tells whether the values are in a graph."""
     if not uses_tensorflow():
         return Transfer()
     return Transfer(
-        _adapter("session").holding(next(filter(is_variable, held), None), session)
+        _adapter("session").holding(next(filter(is_variable, variables), None), session)
     )

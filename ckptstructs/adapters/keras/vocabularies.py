@@ -11,7 +11,10 @@ AS_AN_ASSET = f"/{ASSETS}/{VOCABULARY_FILE}"
 
 
 class Tokens(NamedTuple):
-    """`reserved` counts the mask and out-of-vocabulary rows before them, if that is known."""
+    """A vocabulary, in the order of its rows.
+
+    `reserved` counts the mask and out-of-vocabulary rows before them, if that is known.
+    """
 
     listed: list[Any]
     reserved: int | None
@@ -32,7 +35,7 @@ def of_lookup(lookup: Any) -> Tokens:
 
 
 def in_file(arrays: Mapping[str, Array], lookup: Any) -> Tokens | None:
-    """`arrays` is what a file has for the like of `lookup`, in our format or in Keras's."""
+    """The tokens that a file has for the like of `lookup`, in our format or in Keras's."""
     if "" in arrays:
         return Tokens(arrays[""].tolist(), None)
     if AS_AN_ASSET not in arrays:

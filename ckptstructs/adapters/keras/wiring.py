@@ -1,5 +1,7 @@
-"""How the layers of a Functional model are connected, on either Keras."""
+"""How a Functional model's layers are connected and labelled, on either Keras."""
 
+import hashlib
+import json
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
@@ -7,6 +9,7 @@ from typing import Any
 from ckptstructs.adapters.keras.classes import (
     generation_of,
 )
+from ckptstructs.graph.labels import GraphPosition, Label, family_of, of_name
 
 Names = frozenset[str]
 
@@ -58,7 +61,7 @@ def ranks(model: Any, family: Callable[[Any], Hashable]) -> dict[int, int]:
 
 
 def ends(model: Any) -> tuple[Any, Any]:
-    """Its inputs and its outputs, nested as the user gave them."""
+    """A Functional model's inputs and outputs, nested as the user gave them."""
     if generation_of(model) == 3:
         return model._inputs_struct, model._outputs_struct
     return model._nested_inputs, model._nested_outputs
@@ -81,3 +84,28 @@ def _keys_by_call(ends: Any, calls: Iterable[Any]) -> dict[int, set[str]]:
             layer, index, _ = history
             found.get(id(layer._inbound_nodes[index]), set()).add(str(key))
     return found
+
+
+def of_layer(layer: Any) -> Label:
+    cls = type(layer).__name__
+    if cls.endswith("OpLambda"):  # Keras 2 names these after their op.
+        return Label(layer.name)
+    if cls == "InputLayer":
+        return of_name(layer.name, (family_of(cls), "input"))
+    return of_name(layer.name, (family_of(cls),))
+
+
+def positions(model: Any, by_id: dict[int, Label]) -> dict[int, GraphPosition]:
+    names = {key: label.name for key, label in by_id.items() if label.chosen}
+    families = {key: label.family for key, label in by_id.items()}
+    around = named_neighbours(model, lambda layer: names.get(id(layer)))
+    ranked = ranks(model, lambda layer: families.get(id(layer)) or id(type(layer)))
+    return {
+        key: GraphPosition(_digest(before), _digest(after), ranked[key])
+        for key, (before, after) in around.items()
+    }
+
+
+def _digest(names: Names) -> str:
+    text = json.dumps(sorted(names))
+    return hashlib.sha256(text.encode()).hexdigest()[:12] if names else ""

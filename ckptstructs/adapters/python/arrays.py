@@ -48,8 +48,8 @@ class _NumPy(Backend):
     def fills_in_place(self, variables: Sequence[Any]) -> bool:
         return any(map(_is_read_into, variables))
 
-    def keep(self, variables: Sequence[Any]) -> Action:
-        undoing = [ARRAYS.keep(leaf.array) for leaf in variables if leaf.is_filled]
+    def snapshot(self, variables: Sequence[Any]) -> Action:
+        undoing = [ARRAYS.snapshot(leaf.array) for leaf in variables if leaf.is_filled]
         return lambda: [undo() for undo in undoing]
 
 
@@ -89,7 +89,7 @@ class _Arrays(ArrayHandler):
         )
         return is_all_of_it and is_only_holder(array, _VIEW_OF_NOTHING_ELSE, "base")
 
-    def keep(self, array: Any) -> Action:
+    def snapshot(self, array: Any) -> Action:
         return partial(np.copyto, array, array.copy())
 
     def fill(self, array: Any, values: Any) -> None:

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from ckptstructs.adapters.imported import is_instance, is_tensorflows
-from ckptstructs.graph.nodes import Node
+from ckptstructs.adapters.imported import FRAMEWORKS, is_instance, is_tensorflows
+from ckptstructs.graph.nodes import Node, free_name
 from ckptstructs.graph.roles import Role
 from ckptstructs.live.handlers import At, Content, Handler, UnsavableError
 from ckptstructs.live.leaves import Arrays
 from ckptstructs.live.states import (
+    METHODS,
     ObjectState,
     State,
     Stateful,
@@ -21,6 +22,7 @@ from ckptstructs.live.states import (
     state_node,
 )
 from ckptstructs.live.structures import Setting
+from ckptstructs.live.walk import Walk
 
 _SETTINGS = (
     type,
@@ -142,3 +144,18 @@ def _set_state(bits: Any, state: Any) -> None:
 
 
 HANDLERS = (_Others(), SETTINGS, _Generators())
+
+
+def add_own_state(walk: Walk, node: Node, owner: Any) -> None:
+    cls = type(owner)
+    for names in METHODS:
+        get, put = (getattr(cls, name, None) for name in names)
+        # A `state_dict` that a framework has too only gives the variables again.
+        is_stock = any(
+            names[0] in vars(base) and base.__module__.startswith(FRAMEWORKS)
+            for base in cls.__mro__
+        )
+        if callable(get) and callable(put) and not is_stock:
+            state = ObjectState(*(getattr(owner, name) for name in names))
+            walk.attach(node, free_name(node.children, "own_state"), state)
+            return

@@ -48,7 +48,7 @@ _NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
 
 
 def _attributes(value: Any) -> dict[str, Any]:
-    """All that it has in its `__dict__` and its `__slots__`."""
+    """All that an object has in its `__dict__` and its `__slots__`."""
     found = dict(getattr(value, "__dict__", ()))
     for cls in type(value).__mro__:
         for name, slot in vars(cls).items() if "__slots__" in vars(cls) else ():
@@ -314,7 +314,7 @@ def _is_named_tuple(cls: Any) -> bool:
 
 
 def fields_of(cls: Any) -> list[str] | None:
-    """None for a class that is no record."""
+    """The fields of a record's class, or None for another class."""
     if _is_named_tuple(cls):
         return list(cls._fields)
     if dataclasses.is_dataclass(cls):
@@ -404,7 +404,7 @@ def _default_settings(cls: Any) -> dict[str, Any]:
 
 
 def own_settings(record: Any) -> dict[str, Any]:
-    """For its form: the fields for which the class's default function would be wrong."""
+    """The fields of a record for which its class's default function would be wrong."""
     defaults = _default_settings(record.__class__).items()
     names = [
         name for name, default in defaults if getattr(record, name, None) is not default

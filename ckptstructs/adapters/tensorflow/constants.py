@@ -20,7 +20,7 @@ class Constants:
         }
 
     def replaced(self) -> Iterator[Any]:
-        """Those that the layer now has another value in place of."""
+        """The constants in whose place the layer now has another value."""
         for name, old in self._before.items():
             new = vars(self._layer).get(name, old)
             is_tensor = isinstance(old, EagerTensor) and isinstance(new, EagerTensor)

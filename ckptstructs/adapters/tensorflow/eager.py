@@ -43,7 +43,7 @@ class _Plain(Backend):
 
         return Incoming(blanks.arrays, assign)
 
-    def keep(self, variables: Sequence[Any]) -> Action:
+    def snapshot(self, variables: Sequence[Any]) -> Action:
         with ops.eagerly():
             values = ops.read_variables(variables)
         if not ops.has_only_cpus():
@@ -65,11 +65,13 @@ class _Subclassed(_Plain):
         for raw, tensor in zip(raws, tensors, strict=True):
             raw.assign(tensor)
 
-    def keep(self, variables: Sequence[Any]) -> Action:
+    def snapshot(self, variables: Sequence[Any]) -> Action:
         # Each replica is kept apart: reading them as one would be a collective. And
         # they go back past any code of a subclass, which may be what failed.
         parts = [part for raw in variables for part in replicas(raw)]
-        restore = super().keep([p for p in parts if isinstance(p, ResourceVariable)])
+        restore = super().snapshot(
+            [p for p in parts if isinstance(p, ResourceVariable)]
+        )
         others = [part for part in parts if not isinstance(part, ResourceVariable)]
         values = self._values(others)
 

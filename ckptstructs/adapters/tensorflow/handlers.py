@@ -6,7 +6,7 @@ from typing import Any
 
 from ckptstructs.adapters.imported import is_tensorflows
 from ckptstructs.adapters.keras.classes import generation_of
-from ckptstructs.adapters.python.own_state import add_own_state
+from ckptstructs.adapters.python.objects import add_own_state
 from ckptstructs.adapters.torch.modules import MODULES
 from ckptstructs.graph.dtypes import Array
 from ckptstructs.graph.nodes import Node

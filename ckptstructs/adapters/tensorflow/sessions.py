@@ -67,7 +67,7 @@ class InSession(Backend):
         arrays = [spec.empty() for spec in specs]
         return Incoming(arrays, partial(self._assign, variables, arrays))
 
-    def keep(self, variables: Sequence[Any]) -> Action:
+    def snapshot(self, variables: Sequence[Any]) -> Action:
         """Returns what puts back the variables that have a value now.
 
         A load may be what gives a variable its first value.

@@ -27,7 +27,9 @@ def _of(own: Any) -> Team | None:
     if len(tasks) < 2 or (server.job_name, server.task_index) not in tasks:
         return None
     return Team(
-        _Board(own), tasks.index((server.job_name, server.task_index)), len(tasks)
+        _KeyValueStore(own),
+        tasks.index((server.job_name, server.task_index)),
+        len(tasks),
     )
 
 
@@ -37,7 +39,7 @@ def is_under_strategy(shared: Iterable[Any]) -> bool:
     return bool(strategy.extended._in_multi_worker_mode())
 
 
-class _Board:
+class _KeyValueStore:
     def __init__(self, own: Any) -> None:
         self.put, self.delete = own.set_config_key_value, own.delete_config_key_value
         self._get = own.get_config_key_value

@@ -61,3 +61,11 @@ def in_function_or_tape() -> bool:
         graph = graph.outer_graph
     # Keras infers shapes in throwaway graphs, which have no signature.
     return graph.structured_input_signature is not None
+
+
+TensorSpec = tf.TensorSpec
+
+
+def trace(call: Any, *specs: Any, **named: Any) -> None:
+    # Through a lambda, since `tf.function` would read the signature of a partial.
+    tf.function(lambda *a, **k: call(*a, **k)).get_concrete_function(*specs, **named)

@@ -12,12 +12,12 @@ def is_in_a_job() -> bool:
 
 
 def name_of(device: Any) -> str:
-    """In a job it has no number, since each process has a device of its own."""
+    """The device to record for a tensor. In a job it has no number, as each process has one."""
     return str(device.type if is_in_a_job() else device)
 
 
 def named(name: Any) -> str:
-    """That device, or another of its type, or else the CPU."""
+    """The device of this name, or another of its type, or else the CPU."""
     kind = str(name).partition(":")[0]
     choices = [kind] if is_in_a_job() else [str(name), kind]
     return next(filter(_is_present, choices), "cpu")

@@ -30,7 +30,7 @@ _MAY_GIVE_A_VIEW = {"detach", "__getitem__", "view", "to", "float", "cpu", "cont
 
 
 class _Operation(NamedTuple):
-    """One that waits. It does not keep its tensor alive.
+    """An in-place operation that has been put off. It does not keep its tensor alive.
 
     Attributes:
         states: For a draw, those of torch's generator before and after it was put off.

@@ -71,7 +71,10 @@ class Distributed(ShardedBackend):
 
 @functools.lru_cache(maxsize=1024)
 def _share(mesh: Any, placements: tuple[Any, ...], shape: Shape) -> Share:
-    """Each axis of the mesh cuts what the earlier ones left, as `torch.chunk` does."""
+    """The region of a `DTensor` that one process holds.
+
+    Each axis of the mesh cuts what the earlier ones left, as `torch.chunk` does.
+    """
     if (coordinates := mesh.get_coordinate()) is None:
         return {}
     if 0 in shape:
@@ -114,7 +117,7 @@ def _require_blocks(placement: Any, axes: list[tuple[int, int, Any]]) -> None:
     )
 
 
-def spread_like(like: Any, spec: Spec) -> Any:
+def sharded_like(like: Any, spec: Spec) -> Any:
     """An array of another shape is sharded along the axes that it has in common with `like`."""
     dtype = getattr(torch, spec.dtype.name)
     if spec.shape == like.shape:

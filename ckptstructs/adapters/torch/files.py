@@ -31,7 +31,7 @@ _OLDEST_SAFE = (2, 6)
 
 
 class TorchFile(ForeignFile):
-    """Its dicts are opened up into paths. Whatever else it has is plain state."""
+    """A file of `torch.save`. Its dicts are opened up into paths, and the rest is plain state."""
 
     format_name = "torch.save"
 
@@ -43,7 +43,7 @@ class TorchFile(ForeignFile):
         self._check_version()
 
     def _add_files(self) -> None:
-        self._add_file(self.place.name)
+        self._add_file(self.location.name)
 
     def _add_file(self, name: str) -> None:
         content = self._unpickled(name)
@@ -95,11 +95,15 @@ class TorchFile(ForeignFile):
             )
         return True
 
-    def _add_members(self, held: Any, above: str) -> None:
+    def _add_members(self, container: Any, above: str) -> None:
         check_depth(above.count("."), above)
-        for prefix, metadata in (kinds.metadata_of(held) or {}).items():
+        for prefix, metadata in (kinds.metadata_of(container) or {}).items():
             self._metadata[f"{above}{prefix}".rstrip(".")] = kinds.as_json(metadata)
-        members = held.items() if isinstance(held, Mapping) else enumerate(held)
+        members = (
+            container.items()
+            if isinstance(container, Mapping)
+            else enumerate(container)
+        )
         for name, value in members:
             key = f"{above}{name}"
             if TENSORS.claims(value) and TENSORS.is_dense(value):
@@ -110,7 +114,7 @@ class TorchFile(ForeignFile):
                 self._add_members(value, f"{key}.")
             else:
                 self._add_plain(
-                    key, value, is_of_a_module=kinds.metadata_of(held) is not None
+                    key, value, is_of_a_module=kinds.metadata_of(container) is not None
                 )
 
     def _read_tensor(self, tensor: Any) -> Array:

@@ -37,7 +37,7 @@ class Steps:
         }
 
     def pending(self, parameters: dict[Any, Any]) -> dict[Any, Any]:
-        """Their gradients by the same keys. One that is used up is None, and comes back as zeros.
+        """The tensors' gradients, by key. One that is used up is None, and comes back as zeros.
 
         An optimizer passes over a parameter with no gradient, but not over one with zeros.
         """

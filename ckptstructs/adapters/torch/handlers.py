@@ -43,7 +43,7 @@ class _Tensors(ArrayHandler):
         return (is_usual or kinds.is_distributed(array)) and self.is_numbers(array)
 
     def is_numbers(self, array: Any) -> bool:
-        """As `is_dense`, but of any class: a load can fill it, though not make it."""
+        """Whether a tensor of any class has dense numbers, which a load can fill but not make."""
         return kinds.is_strided(array) and super().is_dense(array)
 
     def shape(self, array: Any) -> Shape | None:
@@ -56,12 +56,12 @@ class _Tensors(ArrayHandler):
         where = {} if array.is_cpu else {"device": devices.name_of(array.device)}
         return {"requires_grad": array.requires_grad, **where}
 
-    def is_spread(self, array: Any) -> bool:
+    def is_distributed_array(self, array: Any) -> bool:
         return kinds.is_distributed(array)
 
-    def spread_like(self, like: Any, spec: Spec) -> Any:
+    def sharded_like(self, like: Any, spec: Spec) -> Any:
         return (
-            _adapter("dtensors").spread_like(like, spec)
+            _adapter("dtensors").sharded_like(like, spec)
             if kinds.is_distributed(like)
             else None
         )
@@ -135,7 +135,7 @@ class _Tensors(ArrayHandler):
             _adapter().can_fill(array, is_view_meant)
         )
 
-    def keep(self, array: Any) -> Action:
+    def snapshot(self, array: Any) -> Action:
         local = (array._local_tensor if kinds.is_distributed(array) else array).detach()
         return partial(self.fill, local, local.to("cpu", copy=True))
 

@@ -56,7 +56,7 @@ def is_module(attributes: dict[str, Any]) -> bool:
 
 
 def wrapping_edge(module: Any) -> str | None:
-    """If it only changes how another module runs, the name under which it holds that."""
+    """The name under which a wrapper such as DDP holds its module, or None for no wrapper."""
     for edge, classes in _WRAPPERS.items():
         if edge in module._modules and is_instance(module, *classes):
             return edge

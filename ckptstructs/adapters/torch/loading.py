@@ -211,10 +211,12 @@ class ModuleLoad:
     def _leaves(self, nodes: Iterable[Node]) -> list[Node]:
         return [leaf for node in nodes for leaf in self._plan.leaves_under(node)]
 
-    def changes(self, held: Collection[Node]) -> bool:
+    def changes(self, held_back: Collection[Node]) -> bool:
         plan = self._plan
-        loaded = (n for n in (*self.variables, *self._extras.values()) if n not in held)
-        return self.node not in held and (
+        loaded = (
+            n for n in (*self.variables, *self._extras.values()) if n not in held_back
+        )
+        return self.node not in held_back and (
             self.may_not_fit or any(n in plan.loads or n in plan.states for n in loaded)
         )
 
@@ -279,7 +281,7 @@ class ModuleLoad:
         ) is not NOTHING:
             self._given[key] = value
 
-    def keep(self) -> Action:
+    def snapshot(self) -> Action:
         """Returns what undoes `run`. It must come after the variables' own undoing."""
         extras = {
             o: _copier(self._live.states[n].live_value())
@@ -291,12 +293,12 @@ class ModuleLoad:
             for registry in (module._parameters, module._buffers)
             if isinstance(registry, dict)  # Those of TorchScript cannot change.
         ]
-        held = (
+        held_back = (
             getattr(self._live.objects[n], "_value", None) for n in self._ours.values()
         )
         tensors = [
             (t, t.detach().clone())
-            for t in held
+            for t in held_back
             if t is not None and TENSORS.has_values(t)
         ]
 
@@ -341,7 +343,7 @@ class ModuleLoad:
         self._give_versions(state)
         # A taker's code cannot tell these from loaded ones, and may convert them too.
         unloaded = [
-            TENSORS.keep(tensor)
+            TENSORS.snapshot(tensor)
             for key, node, tensor in self._under_takers()
             if node not in self._plan.loads and key not in self._ours
         ]
@@ -452,13 +454,16 @@ def module_loads(live: Walk, plan: Plan, allow_missing: bool) -> list[ModuleLoad
 
 
 def restore_requires_grad(
-    live: Walk, plan: Plan, held: Collection[Node], on_undo: Callable[[Action], object]
+    live: Walk,
+    plan: Plan,
+    held_back: Collection[Node],
+    on_undo: Callable[[Action], object],
 ) -> None:
     """Freezes and thaws torch's tensors as they were when a step was saved."""
     partners = [(ours, saved[0]) for ours, saved in plan.loads.items()]
     for ours, theirs in (*partners, *plan.bases.items()):
         was, leaf = theirs.facts.get("requires_grad"), live.objects[ours]
-        if was is None or ours in held or type(leaf) is not ArrayLeaf or leaf.slot:
+        if was is None or ours in held_back or type(leaf) is not ArrayLeaf or leaf.slot:
             continue
         if leaf.trainable != was and leaf.array.is_leaf:
             on_undo(partial(leaf.array.requires_grad_, leaf.trainable))

@@ -10,7 +10,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from ckptstructs.adapters.imported import is_instance
-from ckptstructs.adapters.python.own_state import add_own_state
+from ckptstructs.adapters.python.objects import add_own_state
 from ckptstructs.adapters.torch import kinds
 from ckptstructs.adapters.torch.handlers import TENSORS
 from ckptstructs.graph import torch_names
@@ -25,7 +25,7 @@ _REGISTRIES = ("_modules", "_parameters", "_buffers")
 
 
 def dense_tensors(module: Any) -> dict[str, Any]:
-    """Its own parameters and buffers that a load can fill in place."""
+    """A module's own parameters and buffers that a load can fill in place."""
     # A buffer that is not persistent is left out on purpose, as torch does.
     left_out = module._non_persistent_buffers_set
     return {
@@ -53,7 +53,7 @@ def registered(module: Any) -> dict[str, Any]:
 
 
 def if_taken(method: Any, **options: Any) -> dict[str, Any]:
-    """Those options that a method takes. An override need not take torch's own."""
+    """The options that a method takes, of those given. An override need not take torch's own."""
     taken = inspect.signature(method).parameters
     takes_any = any(one.kind is one.VAR_KEYWORD for one in taken.values())
     return {
@@ -71,7 +71,7 @@ class Extras(ObjectState):
     def write(self, arrays: Arrays, session: Any) -> None:
         self.loaded = self._incoming
 
-    def keep(self, session: Any) -> Action:
+    def snapshot(self, session: Any) -> Action:
         return lambda: None
 
 
@@ -117,7 +117,7 @@ class Tree:
         return self.owners[""], key
 
     def extras(self, among: Any) -> dict[int, dict[str, Any]]:
-        """By the id of the module that has them."""
+        """The nodes of modules' extra state, by the id of the module."""
         dense = {id(module): dense_tensors(module) for module in self.modules()}
         views: set[Hashable] = set()
         found: dict[int, dict[str, Any]] = {}
@@ -139,7 +139,7 @@ class Tree:
 
 
 def _view_of(value: Any) -> Hashable:
-    """Equal for a tensor and what `detach` gives."""
+    """A key that is equal for a tensor and what `detach` gives."""
     if not (
         TENSORS.claims(value)
         and TENSORS.is_numbers(value)

@@ -48,7 +48,7 @@ class ClassedState(ObjectState):
 
 
 def _class_of(owner: Any) -> str:
-    """With the classes of the schedulers that it chains."""
+    """The name of an object's class, with those of the schedulers that it chains."""
     inner = ", ".join(map(_class_of, getattr(owner, "_schedulers", ())))
     return type(owner).__name__ + (f"({inner})" if inner else "")
 
@@ -102,7 +102,7 @@ class OptimizerState(ClassedState):
             return NOTHING
 
     def _paths(self, groups: _Groups) -> list[list[str | None]]:
-        """None for a tensor that is not in the root."""
+        """The path of each tensor in each group, or None if it is not in the root."""
         return [[self._path_of.get(id(tensor)) for tensor in group] for group in groups]
 
     def read(self, session: Any) -> Arrays:
@@ -149,7 +149,7 @@ class OptimizerState(ClassedState):
         return state
 
     def _grown_slots(self, slots: dict[str, Any], tensor: Any) -> dict[str, Any]:
-        """Their new rows start as torch's optimizers start them."""
+        """A grown tensor's slots, whose new rows start as torch's optimizers start them."""
         group = next(
             g for g in self.owner.param_groups if id(tensor) in map(id, g["params"])
         )
@@ -170,7 +170,7 @@ class OptimizerState(ClassedState):
         return found
 
     def _groups_as_in(self, saved: list[list[str | None]]) -> _Groups:
-        """In a run, with the groups that the loop had added by that step, and no later ones."""
+        """The groups to load into. In a run, they are those that the loop had by that step."""
         ours = self._present_groups()
         if not self.steps or len(saved) < self.steps.groups_at_first:
             return ours
@@ -202,7 +202,7 @@ class OptimizerState(ClassedState):
         if self.steps and self._gradients is not None:
             self.steps.put(self._gradients)
 
-    def keep(self, session: Any) -> Action:
+    def snapshot(self, session: Any) -> Action:
         groups, stock = (
             list(self.owner.param_groups),
             sys.modules["torch"].optim.Optimizer,
@@ -212,7 +212,7 @@ class OptimizerState(ClassedState):
             # That replaces the slots and writes into none, so they need no copy.
             put_back: Action = partial(self._put, self.owner.state_dict())
         else:
-            put_back = super().keep(session)
+            put_back = super().snapshot(session)
 
         def undo() -> None:
             if len(self.owner.param_groups) != len(groups):

@@ -14,7 +14,7 @@ _CODES = (torch.qint8, torch.quint8, torch.qint32)
 
 
 def split(tensor: Any) -> tuple[str, dict[str, Any]]:
-    """Its kind, and the values and dense tensors that it is made of."""
+    """A tensor's kind, and the values and dense tensors that it is made of."""
     layout, shape = str(tensor.layout).removeprefix("torch."), list(tensor.size())
     if hasattr(tensor, "__tensor_flatten__") and not is_distributed(tensor):
         inner = {n: getattr(tensor, n) for n in tensor.__tensor_flatten__()[0]}

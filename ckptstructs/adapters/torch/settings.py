@@ -36,7 +36,7 @@ def is_scheduler(value: Any) -> bool:
 
 
 def is_optimizer(value: Any) -> bool:
-    """Also true of the wrappers that other libraries put around one."""
+    """Whether a value is a torch optimizer, or another library's wrapper around one."""
     has_methods = all(
         hasattr(type(value), n) for n in ("state_dict", "load_state_dict")
     )
@@ -44,7 +44,7 @@ def is_optimizer(value: Any) -> bool:
 
 
 def made_with(trainer: Any) -> dict[str, Any]:
-    """Its settings when we first saw it, less those that training may have changed by then."""
+    """A trainer's settings when first seen, less those that training may have changed by then."""
     return _first_sight(trainer).made_with
 
 

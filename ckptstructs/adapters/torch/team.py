@@ -20,13 +20,13 @@ def current() -> Team | None:
 
 @functools.lru_cache(maxsize=1)
 def _of(group: Any) -> Team:
-    board = _Board(distributed.distributed_c10d._get_default_store())
+    kv_store = _KeyValueStore(distributed.distributed_c10d._get_default_store())
     # The store of `torchrun` outlives the processes that it restarts.
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
-    return Team(board, group.rank(), group.size(), attempt)
+    return Team(kv_store, group.rank(), group.size(), attempt)
 
 
-class _Board:
+class _KeyValueStore:
     def __init__(self, store: Any) -> None:
         self._store, self.put, self.delete = store, store.set, store.delete_key
 

@@ -84,7 +84,7 @@ class _Torch(Backend):
 
         return Incoming(arrays, assign)
 
-    def keep(self, variables: Sequence[Any]) -> Action:
+    def snapshot(self, variables: Sequence[Any]) -> Action:
         tensors = (variable._value.detach() for variable in variables)
         copies = [t.clone() if t.is_cpu else t.cpu() for t in tensors]
 
@@ -123,7 +123,7 @@ class _Replaced(_Torch):
     def fills_in_place(self, variables: Sequence[Any]) -> bool:
         return False
 
-    def keep(self, variables: Sequence[Any]) -> Action:
+    def snapshot(self, variables: Sequence[Any]) -> Action:
         return list  # Its structure is given the old tensor back.
 
 
@@ -154,7 +154,7 @@ class _Unallocated(Backend):
         arrays = [_as_array(t, spec.dtype) for t, spec in zip(made, specs, strict=True)]
         return Incoming(arrays, assign)
 
-    def keep(self, variables: Sequence[Any]) -> Action:
+    def snapshot(self, variables: Sequence[Any]) -> Action:
         kept = [
             (
                 v._value,

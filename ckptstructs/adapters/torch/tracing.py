@@ -16,7 +16,7 @@ from torch import nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from ckptstructs.adapters.torch.twin import TorchTwin, on_host, tensors_in
-from ckptstructs.layouts import likeness, recurrent
+from ckptstructs.layouts import recurrent, traces
 from ckptstructs.layouts.steps import Source
 from ckptstructs.layouts.traces import Operation, Trace, Use
 
@@ -87,7 +87,7 @@ class _Recorder(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             tensor.is_complex() or tensor.is_nested
         ):
             self.trace.operations.append(
-                Operation(label, likeness.fingerprint(on_host(tensor)))
+                Operation(label, traces.fingerprint(on_host(tensor)))
             )
 
     def enter(self, module: Any, given: Any, named: Any) -> None:
@@ -170,7 +170,7 @@ class _Recorder(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             name,
             kind,
             tensors,
-            likeness.fingerprint(given),
+            traces.fingerprint(given),
             rows,
             tuple(map(on_host, outputs)),
             len(self.trace.operations),
@@ -295,7 +295,7 @@ class _Recorder(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 
 
 def _kind_of(module: Any) -> str:
-    """With the settings of a module that has no weights, such as a slope."""
+    """A module's class and, if it has no weights, its settings, such as a slope."""
     settings = (
         "" if module._parameters else module.extra_repr().replace("inplace=True", "")
     )

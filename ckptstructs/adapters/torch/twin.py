@@ -124,13 +124,13 @@ class TorchTwin:
         """Fills these tensors in place, and returns what undoes that."""
         with contextlib.ExitStack() as undo:
             for key in keys:
-                undo.callback(TENSORS.keep(tensor := self.tensors[key]))
+                undo.callback(TENSORS.snapshot(tensor := self.tensors[key]))
                 TENSORS.fill(tensor, TENSORS.from_numpy("torch", values(key), None))
             return undo.pop_all().close
 
     @contextlib.contextmanager
     def inferring(self) -> Iterator[None]:
-        """Each part gets its own mode back. An overridden `train` is not called."""
+        """Puts the module in inference mode for a while, without calling an overridden `train`."""
         modes = {inner: inner.training for inner in self.module.modules()}
         try:
             for inner in modes:

@@ -11,7 +11,7 @@ from ckptstructs.formats.weights_file import FileGraph, WeightsFile
 from ckptstructs.graph import dtypes
 from ckptstructs.graph.dtypes import Array, Spec
 from ckptstructs.graph.nodes import StoredNode
-from ckptstructs.graph.traversal import reach
+from ckptstructs.graph.traversal import reachable
 
 
 def as_json(
@@ -22,7 +22,7 @@ def as_json(
     *,
     has_paths: bool,
 ) -> dict[str, Any]:
-    """`names` has the file's name for each tensor, by its key in the graph.
+    """The metadata for safetensors. `names` has each tensor's name, by its key in the graph.
 
     `strings` are the tensors that the format has no type for, and `copies` are further
     names of tensors that torch ties. With `has_paths`, a dot in a name is part of a key.
@@ -76,7 +76,7 @@ class Carried:
         self.tensors = {key: self._file.tensors[n] for key, n in self._names.items()}
         self.tensors |= dict.fromkeys(self._texts, Spec(dtypes.STRING, ()))
         graph = decode.file_graph(self, layer_classes)
-        for node in reach(graph.root):
+        for node in reachable(graph.root):
             if isinstance(node, StoredNode):
                 node.keys = {end: self._names[key] for end, key in node.keys.items()}
                 node.specs = self._file.tensors if node.describe else node.specs

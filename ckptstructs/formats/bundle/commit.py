@@ -15,13 +15,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 
 from ckptstructs import errors, threads
-from ckptstructs.distributed.teams import ALONE, Talk
+from ckptstructs.distributed.teams import ALONE, Rendezvous
 from ckptstructs.errors import ArgumentError, CheckpointError, ReplacedError
 from ckptstructs.formats.bundle import files, index, table, writer
 from ckptstructs.formats.bundle.wire import Malformed
 from ckptstructs.formats.bundle.writer import ShardWriter, Tensor
-from ckptstructs.storage import places
-from ckptstructs.storage.places import Place
+from ckptstructs.storage import locations
+from ckptstructs.storage.locations import Location
 from ckptstructs.storage.store import MOST_STREAMS, Draft, Store
 
 # Far more shards than any job writes, and few enough for TensorFlow's 32 bits.
@@ -32,14 +32,14 @@ _Data = dict[int, list[str]]
 
 
 def write(
-    prefix: Place,
+    prefix: Location,
     batches: Iterable[Sequence[Tensor]],
     sizes: Sequence[int],
     texts: Mapping[str, bytes],
     *,
     durable: bool,
     names: Sequence[str] | None = None,
-    talk: Talk = ALONE,
+    rendezvous: Rendezvous = ALONE,
 ) -> None:
     """Saves tensors of about these `sizes`, and the small `texts` that describe them.
 
@@ -47,15 +47,15 @@ def write(
     last. A caller that has just listed the folder can give the `names` of its files.
     Only the chief knows on return that the commit is done.
     """
-    store, name = places.store_of(prefix), prefix.name
+    store, name = locations.store_of(prefix), prefix.name
     busy = store.streams_for(sizes)
-    if not talk.is_chief:
-        count = talk.tell(None)
+    if not rendezvous.is_chief:
+        count = rendezvous.tell(None)
         with store.draft(name, durable=durable, size=sum(sizes)) as draft:
-            numbers = range(talk.rank * MOST_STREAMS, count)[:busy]
+            numbers = range(rendezvous.rank * MOST_STREAMS, count)[:busy]
             written = _fill(draft, name, count, numbers, busy, batches, {})
             draft.hand_over()
-        talk.meet(written)
+        rendezvous.meet(written)
         return
     store.make(durable=durable)
     with store.changing(name) as is_sole_writer:
@@ -63,9 +63,11 @@ def write(
         replaced = _clear_stale_data(store, name, data)
         if replaced == _UNKNOWN and not data:
             _refuse_if_foreign(store, prefix)
-        is_random = talk.size > 1 or not is_sole_writer
+        is_random = rendezvous.size > 1 or not is_sole_writer
         counts = iter(_drawn, None) if is_random else itertools.count(busy)
-        count = talk.tell(next(n for n in counts if n not in data and n != replaced))
+        count = rendezvous.tell(
+            next(n for n in counts if n not in data and n != replaced)
+        )
         with (
             # A run's step has one writer.
             store.publishing(name, count)
@@ -76,7 +78,7 @@ def write(
             numbers = range(busy if is_random else count)
             written = _fill(draft, name, count, numbers, busy, batches, texts)
             everyones: list[tuple[list[str], index.Rows]] = []
-            talk.meet(written, everyones.extend)
+            rendezvous.meet(written, everyones.extend)
             draft.adopt([file for made, _ in everyones[1:] for file in made])
             encoded = index.encode(count, (rows for _, rows in everyones))
             draft.publish(files.index_name(name), encoded)
@@ -89,8 +91,8 @@ def write(
             errors.warn(f"{prefix} is saved, but its old data is still there: {error}")
 
 
-def _refuse_if_foreign(store: Store, prefix: Place) -> None:
-    """For an index that cannot be read, and has no data. It may be ours, and damaged."""
+def _refuse_if_foreign(store: Store, prefix: Location) -> None:
+    """Raises if an unreadable index with no data is another program's. It may be ours, damaged."""
     name = files.index_name(prefix.name)
     with (
         contextlib.suppress(FileNotFoundError),
@@ -130,17 +132,17 @@ def _fill(
     return list(made.values()), index.rows(written)
 
 
-def remove(prefix: Place, names: Sequence[str]) -> None:
+def remove(prefix: Location, names: Sequence[str]) -> None:
     """Deletes a checkpoint with these files, index first, and what a crashed save left."""
-    store, name = places.store_of(prefix), prefix.name
+    store, name = locations.store_of(prefix), prefix.name
     with store.changing(name):
         store.delete(files.index_name(name))
         _delete(store, [*itertools.chain(*files.data_names(names, name).values())])
 
 
-def tidy(prefix: Place, names: Sequence[str]) -> None:
+def tidy(prefix: Location, names: Sequence[str]) -> None:
     """Clears what a crashed save left among these files of a checkpoint."""
-    store, name = places.store_of(prefix), prefix.name
+    store, name = locations.store_of(prefix), prefix.name
     with store.changing(name):
         _clear_stale_data(store, name, files.data_names(names, name))
 

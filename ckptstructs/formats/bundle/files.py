@@ -55,7 +55,7 @@ class Version:
             with self._opened, contextlib.suppress(ReplacedError):
                 self._open()
                 # With nothing pinned, there is nothing that could be of another version.
-                if not self._held or self._index_file.is_current():
+                if not self._open_files or self._index_file.is_current():
                     self._opened = self._opened.pop_all()
                     return
 
@@ -66,7 +66,7 @@ class Version:
     def _open(self) -> None:
         self._index_file = self.store.open(index_name(self._name))
         self._opened.callback(self._index_file.close)
-        self._held: dict[str, ReadableFile] = {}
+        self._open_files: dict[str, ReadableFile] = {}
         try:
             self.index = read_index(self._index_file)
             self.header = index.header(self.index)
@@ -84,18 +84,18 @@ class Version:
         Not every shard has to exist. That is damage only if a tensor is in it.
         """
         names = (self.name_of(n) for n in shards if 0 <= n < self.header.shards)
-        if new := [name for name in names if name not in self._held]:
-            self._keep(self.store.open_some(new, len(self._held)))
+        if new := [name for name in names if name not in self._open_files]:
+            self._keep(self.store.open_some(new, len(self._open_files)))
 
     def _keep(self, opened: dict[str, ReadableFile]) -> None:
-        self._held |= opened
+        self._open_files |= opened
         for file in opened.values():
             self._opened.callback(file.close)
 
     @contextlib.contextmanager
     def shard(self, shard: int) -> Iterator[ReadableFile]:
         with contextlib.ExitStack() as opened:
-            file = self._held.get(self.name_of(shard))
+            file = self._open_files.get(self.name_of(shard))
             if file is None and 0 <= shard < self.header.shards:
                 with contextlib.suppress(FileNotFoundError):
                     file = self.store.open(self.name_of(shard))

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from ckptstructs.errors import CheckpointError
-from ckptstructs.formats.bundle import protos, slices, specs, table
+from ckptstructs.formats.bundle import protos, slices, table
 from ckptstructs.formats.bundle.wire import Malformed
 from ckptstructs.graph import paths
 from ckptstructs.graph.dtypes import DType, Shape, Spec
@@ -22,7 +22,7 @@ class Header(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """One with `slices` has no bytes of its own. Each slice has another entry."""
+    """Where a tensor lies. One with `slices` has no bytes, as each slice has its own entry."""
 
     spec: Spec
     shard: int
@@ -53,13 +53,13 @@ class Rows(NamedTuple):
 def rows(tensors: Iterable[Written]) -> Rows:
     found, entry = Rows([], {}), protos.Entry()
     for key, dtype, shape, *place, part in tensors:
-        entry.dtype, entry.shape = specs.encode(dtype, shape)
+        entry.dtype, entry.shape = protos.encode(dtype, shape)
         entry.shard_id, entry.offset, entry.size, entry.crc32c = place
         if part is None:
             found.plain.append((key.encode(), entry.SerializeToString()))
             continue
         extents = slices.extents_of(part[0])
-        (number, whole) = specs.encode(dtype, part[1])
+        (number, whole) = protos.encode(dtype, part[1])
         found.plain.append((slices.key_of(key, extents), entry.SerializeToString()))
         _, listed, count, _ = found.sliced.get(key, (b"", b"", 0, 0))
         found.sliced[key] = (
@@ -110,7 +110,7 @@ def header(file: bytes) -> Header:
 
 
 def entries(file: bytes) -> tuple[dict[str, Entry], dict[bytes, bytes]]:
-    """Those of tensors, and those of slices, which stay encoded until they are needed."""
+    """The entries of tensors, and those of slices, which stay encoded until they are needed."""
     tensors, of_slices = {}, {}
     for key, value in table.decode(file):
         if key >= slices.AFTER_ALL_KEYS:
@@ -122,7 +122,7 @@ def entries(file: bytes) -> tuple[dict[str, Entry], dict[bytes, bytes]]:
 
 def entry(encoded: bytes) -> Entry:
     message = protos.parse(protos.Entry, encoded)
-    spec, size = specs.decode(message.dtype, message.shape), message.size
+    spec, size = protos.decode(message.dtype, message.shape), message.size
     parts = () if size else tuple(message.slices)
     return Entry._make(
         (spec, message.shard_id, message.offset, size, message.crc32c, parts)

@@ -14,7 +14,7 @@ from ckptstructs.graph.nodes import (
     StoredNode,
 )
 from ckptstructs.graph.roles import Role
-from ckptstructs.graph.traversal import firm_leaves, give_role, reach, settle_paths
+from ckptstructs.graph.traversal import firm_leaves, give_role, reachable, settle_paths
 
 # Edges that need no counterpart: of any node, and of one that has `keras_api`.
 _BOOKKEEPING = {
@@ -40,15 +40,15 @@ def modernise(root: Node, layer_classes: Collection[str]) -> Node:
         del root.children["root"]
     settle_paths(root)  # Refuses a graph that is too deep, before any real work.
     # Twice, since a Sequential's layers are those of the Functional model inside it.
-    for node in reach(root) * 2:
+    for node in reachable(root) * 2:
         _number_keras_3_layers(node)
-    for node in reach(root):
+    for node in reachable(root):
         node.children |= {n: _past_loss_scaling(c) for n, c in node.children.items()}
-    nodes = _with_their_types(reach(root))
+    nodes = _with_their_types(reachable(root))
     give_role(nodes[0], Role.BOOKKEEPING, _is_bookkeeping)
     if optimizers := [node for node in nodes if isinstance(node, OptimizerNode)]:
         variables: _ByName = {}
-        for variable in _stored_among(reach(nodes[0], optimizers)):
+        for variable in _stored_among(reachable(nodes[0], optimizers)):
             variables.setdefault(variable.full_name, []).append(variable)
         for optimizer in optimizers:
             _modernise_optimizer(optimizer, variables)
@@ -140,7 +140,7 @@ def _is_optimizer(node: Node) -> bool:
 def _modernise_optimizer(node: OptimizerNode, variables: _ByName) -> None:
     scopes = {
         scope
-        for inner in _stored_among(reach(node))
+        for inner in _stored_among(reachable(node))
         for scope in inner.full_name.split("/")[:2]
     }
     known = (*_OTHER_OPTIMIZERS, *keras_names.RESUMABLE)

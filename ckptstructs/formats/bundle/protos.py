@@ -1,14 +1,15 @@
-"""The protocol buffers of the format, with just the fields that are used here.
+"""TensorFlow's messages, and the types and shapes that they give."""
 
-They are declared in a pool of their own, since TensorFlow's would collide with them.
-"""
-
+import functools
 from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
 
+from ckptstructs.errors import CheckpointError
 from ckptstructs.formats.bundle.wire import Bytes, Malformed
+from ckptstructs.graph import dtypes
+from ckptstructs.graph.dtypes import DType, Shape, Spec
 
 Message = Any  # The classes are made at run time.
 
@@ -58,7 +59,7 @@ def _declare() -> dict[str, Message]:
 
 # All are kept: older versions of protobuf crash once an inner message's class is freed.
 _CLASSES = _declare()
-Header, Shape, Slice, Entry, Tensor, Graph, State = (
+Header, _Shape, Slice, Entry, Tensor, Graph, State = (
     _CLASSES[name]
     for name in ("Header", "Shape", "Slice", "Entry", "Tensor", "Graph", "State")
 )
@@ -72,3 +73,42 @@ def parse(message: Message, data: Bytes) -> Message:
         # this raises MemoryError. It only reserves the pages, and touches none.
         bytes(len(data) * _EXPANSION)
         raise Malformed("a record cannot be parsed") from None
+
+
+# In the order of TensorFlow's numbers for them, from 1.
+_NAMES = """
+    float32 float64 int32 uint8 int16 int8 string complex64 int64 bool qint8 quint8
+    qint32 bfloat16 qint16 quint16 uint16 complex128 float16 resource variant uint32
+    uint64 float8_e5m2 float8_e4m3fn float8_e4m3fnuz float8_e4m3b11fnuz float8_e5m2fnuz
+    int4 uint4 int2 uint2 float4_e2m1fn
+    """.split()  # noqa: SIM905
+_NUMBERS = {name: number for number, name in enumerate(_NAMES, 1) if name != "resource"}
+_MOST_DIMENSIONS = 254
+
+
+def is_storable(dtype: DType) -> bool:
+    return dtype.name in _NUMBERS
+
+
+@functools.lru_cache(maxsize=4096)
+def encode(dtype: DType, shape: Shape) -> tuple[int, bytes]:
+    if not is_storable(dtype):
+        raise CheckpointError(f"A checkpoint cannot hold values of type {dtype.name}.")
+    message = _Shape(dim=[{"size": size} for size in shape])
+    return _NUMBERS[dtype.name], message.SerializeToString()
+
+
+@functools.lru_cache(maxsize=4096)
+def decode(number: int, encoded_shape: bytes) -> Spec:
+    """Reads an entry's type and shape.
+
+    A number from a later TensorFlow is no damage. It gives an opaque type.
+    """
+    message = parse(_Shape, encoded_shape)
+    if number < 1 or message.unknown_rank or len(message.dim) > _MOST_DIMENSIONS:
+        raise Malformed("a tensor has no type, or no shape")
+    shape = tuple(dimension.size for dimension in message.dim)
+    if min(shape, default=0) < 0:
+        raise Malformed("a tensor has a negative size")
+    name = _NAMES[number - 1] if number <= len(_NAMES) else f"type {number}"
+    return Spec(dtypes.named(name), shape)

@@ -15,7 +15,7 @@ from ckptstructs.formats.bundle import (
     decode,
     files,
     index,
-    location,
+    prefixes,
     slices,
     spans,
     strings,
@@ -32,8 +32,8 @@ from ckptstructs.formats.weights_file import FileGraph, WeightsFile
 from ckptstructs.graph import dtypes, paths, regions
 from ckptstructs.graph.dtypes import Array, Spec
 from ckptstructs.graph.regions import Region
-from ckptstructs.storage import places
-from ckptstructs.storage.places import Place
+from ckptstructs.storage import locations
+from ckptstructs.storage.locations import Location
 from ckptstructs.storage.store import Range, ReadableFile
 
 _WITH_LENGTHS = (dtypes.STRING, dtypes.VARIANT)
@@ -48,12 +48,12 @@ _Request = tuple[str, Entry, "Array | None"]
 class Reader(WeightsFile):
     """One version of a bundle. Opening it reads the index alone."""
 
-    def __init__(self, prefix: Place) -> None:
+    def __init__(self, prefix: Location) -> None:
         self.name, self._prefix = str(prefix), prefix
         self._shard_sizes: dict[int, int] = {}
         self._stand_ins: Mapping[str, str] = {}
         self._is_detached = False
-        self._store = places.store_of(prefix)
+        self._store = locations.store_of(prefix)
         try:
             self._version = files.Version(self._store, prefix.name)
             try:
@@ -62,7 +62,7 @@ class Reader(WeightsFile):
                 self.close()
                 raise
         except Malformed as error:
-            location.refuse_pointer(location.index_of(prefix))
+            prefixes.refuse_pointer(prefixes.index_of(prefix))
             raise self.damaged(
                 f"{prefix.name}.index cannot be read ({error})"
             ) from None
@@ -224,7 +224,7 @@ class Reader(WeightsFile):
     def _slices(
         self, key: str, wanted: Sequence[Region] | None = None
     ) -> dict[Region, Entry]:
-        """Those that overlap a wanted region. A tensor that has none is its own."""
+        """A tensor's slices that overlap a wanted region. One that has none is its own."""
         whole = self._entries[key]
         if not whole.slices:
             return {} if wanted == [] else {regions.whole(whole.spec.shape): whole}
@@ -342,7 +342,7 @@ class Reader(WeightsFile):
 
     def _wrong_bytes(self, key: str, entry: Entry, fault: str) -> CheckpointError:
         name = self._version.name_of(entry.shard)
-        location.refuse_pointer(self._prefix.parent / name)
+        prefixes.refuse_pointer(self._prefix.parent / name)
         return self._unreadable(key, f"{fault} {name}")
 
     def _unreadable(self, key: str, reason: object) -> CheckpointError:

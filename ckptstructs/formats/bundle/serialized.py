@@ -9,7 +9,7 @@ import itertools
 
 import numpy as np
 
-from ckptstructs.formats.bundle import protos, specs
+from ckptstructs.formats.bundle import protos
 from ckptstructs.formats.bundle.wire import Malformed, read_varint, varint
 from ckptstructs.graph import dtypes
 from ckptstructs.graph.dtypes import Array, DType
@@ -17,7 +17,7 @@ from ckptstructs.graph.dtypes import Array, DType
 
 def encode(array: Array, dtype: DType) -> bytes:
     message = protos.Tensor()
-    message.dtype, message.shape = specs.encode(dtype, array.shape)
+    message.dtype, message.shape = protos.encode(dtype, array.shape)
     if dtype is dtypes.STRING:
         message.strings.extend(
             value.encode() if isinstance(value, str) else value for value in array.flat
@@ -34,7 +34,7 @@ def decode(data: bytes, dtype: DType) -> Array:
     """Raises ValueError unless `data` is a tensor of `dtype`."""
     try:
         message = protos.parse(protos.Tensor, data)
-        spec = specs.decode(message.dtype, message.shape)
+        spec = protos.decode(message.dtype, message.shape)
         if spec.dtype is not dtype:
             raise ValueError(f"it is {spec.dtype.name}, not {dtype.name}")
         if not dtype.holds_bytes:
@@ -48,7 +48,7 @@ def decode(data: bytes, dtype: DType) -> Array:
 
 
 def _split(content: bytes, count: int) -> list[bytes]:
-    """All the lengths come first, and then all the bytes."""
+    """Cuts a block into strings. All the lengths come first, and then all the bytes."""
     lengths, at = [], 0
     for _ in range(count):
         length, at = read_varint(content, at)

@@ -117,7 +117,7 @@ def _block(file: bytes, offset: int, size: int, expanded: int) -> bytes:
 
 
 def _rows(block: bytes, expanded: int) -> Iterator[Row]:
-    """Each key is some bytes of the one before it, and then bytes of its own."""
+    """The rows of a block. Each key is some bytes of the one before, and then its own."""
     end = len(block) - 4 * (1 + int.from_bytes(block[-4:], "little"))
     if end < 0:
         raise Malformed("a block is too short")

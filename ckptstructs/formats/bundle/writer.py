@@ -22,7 +22,7 @@ _SMALL_BYTES = 16 << 10
 
 
 class Tensor(NamedTuple):
-    """`part` is, for a slice, its region and the shape of the whole."""
+    """A tensor to write. For a slice, `part` is its region and the shape of the whole."""
 
     key: str
     dtype: DType

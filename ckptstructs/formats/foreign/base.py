@@ -13,8 +13,8 @@ from ckptstructs.formats.weights_file import WeightsFile
 from ckptstructs.graph import dtypes, paths
 from ckptstructs.graph.dtypes import Array, Spec
 from ckptstructs.graph.nodes import check_count
-from ckptstructs.storage import places
-from ckptstructs.storage.places import Place
+from ckptstructs.storage import locations
+from ckptstructs.storage.locations import Location
 from ckptstructs.storage.store import ReadableFile, first_bytes, is_on_the_web
 from ckptstructs.storage.stream import Stream
 
@@ -51,11 +51,11 @@ class ForeignFile(WeightsFile):
 
     has_checksums = False
 
-    def __init__(self, place: Place) -> None:
-        self.name, self.place = str(place), place
+    def __init__(self, location: Location) -> None:
+        self.name, self.location = str(location), location
         self.tensors: dict[str, Spec] = {}
         self.descriptions: set[str] = set()
-        self.store = places.store_of(place)
+        self.store = locations.store_of(location)
         self.resources = contextlib.ExitStack()
         self._sources: dict[str, Source] = {}
         self._streams: list[Stream] = []
@@ -110,7 +110,7 @@ class ForeignFile(WeightsFile):
 
     def shards(self) -> dict[str, list[str]]:
         """Reads this file as an index. Returns what it lists, by the file that has it."""
-        stream, found = self.open(self.place.name), dict[str, list[str]]()
+        stream, found = self.open(self.location.name), dict[str, list[str]]()
         with self.parsing("its list of shards"):
             for key, names in self.json_in(stream, stream.size)["weight_map"].items():
                 for name in [names] if isinstance(names, str) else names:
@@ -120,7 +120,7 @@ class ForeignFile(WeightsFile):
                     raise self.link_error(name)
         for name in found:
             if not (name and self.store.has(name)):
-                if is_on_the_web(self.place):
+                if is_on_the_web(self.location):
                     first_bytes(self.store, name)  # Raises if the server refuses it.
                 raise self.damaged(f"its shard {paths.printable(name)} is missing")
         self._shards = list(found)
@@ -195,7 +195,7 @@ class ForeignFile(WeightsFile):
         self._check_version()
 
     def files(self) -> list[str]:
-        return [self.place.name, *self._shards]
+        return [self.location.name, *self._shards]
 
     def size_of(self, key: str) -> int:
         if not self.tensors[key].dtype.holds_bytes:

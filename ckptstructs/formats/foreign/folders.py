@@ -5,8 +5,8 @@ import json
 import re
 from collections.abc import Sequence
 
-from ckptstructs.storage import places
-from ckptstructs.storage.places import Place
+from ckptstructs.storage import locations
+from ckptstructs.storage.locations import Location
 from ckptstructs.storage.store import read_whole
 
 KERAS_WEIGHTS, CONFIG = "model.weights.h5", "config.json"
@@ -42,12 +42,12 @@ def files_of_weights(names: Sequence[str], readable: Sequence[str]) -> list[str]
     return [name for name in found if not _OF_ANY_CONTENT.fullmatch(name)] or found
 
 
-def is_an_unzipped_archive(file: Place) -> bool:
+def is_an_unzipped_archive(file: Location) -> bool:
     """Whether these are the weights in a folder of `model.save(zipped=False)`.
 
     A preset of KerasHub has the same names, but its assets are a tokenizer's.
     """
-    store = places.store_of(file)
+    store = locations.store_of(file)
     if file.name == KERAS_WEIGHTS and store.has(CONFIG) and store.has("metadata.json"):
         with contextlib.suppress(ValueError, TypeError):
             noted = set(json.loads(read_whole(store, "metadata.json")))

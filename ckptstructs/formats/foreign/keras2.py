@@ -81,7 +81,7 @@ class Keras2Layout:
         return f"{self._top}/" if self._top else ""
 
     def _is_convolution(self, parts: list[str]) -> bool:
-        """For a kernel of three axes or more. Only a config tells a layer's class for sure."""
+        """Whether a kernel of three axes or more is a convolution's. Only a config is sure."""
         classes = {name: cls for name, cls, _ in keras_config.layers_in(self._config)}
         cls = next(filter(None, map(classes.get, reversed(parts))), None)
         return (
@@ -178,7 +178,7 @@ class Keras2Layout:
         return trees.stored(_LEARNING_RATE, self._file.tensors)
 
     def _tied_optimizer(self, listed: _Weights) -> OptimizerNode | None:
-        """None unless each slot names one variable, and we know what the slots mean."""
+        """The file's optimizer, if each slot names one variable and we know what it means."""
         if not listed or self._algorithm not in keras_names.RESUMABLE:
             return None
         node, slots = OptimizerNode(), dict[tuple[str, Node], Node]()

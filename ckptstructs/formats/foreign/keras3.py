@@ -214,7 +214,7 @@ class Keras3Layout:
         return bool(is_count) and "opt" in attribute.lower()
 
     def _add_entries(self, node: LayerNode, group: _Group) -> None:
-        """Those of one of our containers, which stores them by key."""
+        """Adds the entries of one of our containers, which stores them by key."""
         variables = group.variables
         with self._file.parsing("the keys of a container"):
             key = variables.pop(_CONTENTS)

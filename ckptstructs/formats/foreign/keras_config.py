@@ -29,7 +29,7 @@ class Entry(NamedTuple):
 
 
 def entries(model: Any) -> list[Entry]:
-    """Those of a Sequential or Functional model. Any other config has none."""
+    """The layers and operations of a Sequential or Functional model. Other configs have none."""
     try:
         config = model["config"]
         if model["class_name"] not in _STACKS and "output_layers" not in config:
@@ -72,7 +72,7 @@ def layers_in(config: Any) -> Iterator[tuple[str, str, Mapping[str, Any]]]:
 
 
 def vocabulary_in(settings: Mapping[str, Any]) -> bytes | None:
-    """One that a constructor was given, as the file that Keras writes for an adapted one."""
+    """A vocabulary in a layer's config, as the file that Keras writes for an adapted one."""
     tokens = settings.get("vocabulary")
     if isinstance(tokens, dict):  # An array.
         tokens = tokens.get("config", {}).get("value")

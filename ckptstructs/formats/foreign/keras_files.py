@@ -21,9 +21,9 @@ from ckptstructs.formats.weights_file import FileGraph
 from ckptstructs.graph import dtypes, paths
 from ckptstructs.graph.dtypes import Array, Spec
 from ckptstructs.graph.schemes import ASSETS
-from ckptstructs.storage import disk, places
+from ckptstructs.storage import disk, locations
 from ckptstructs.storage.local import OpenFile
-from ckptstructs.storage.places import Place
+from ckptstructs.storage.locations import Location
 from ckptstructs.storage.store import read_whole
 from ckptstructs.storage.stream import Stream
 
@@ -44,7 +44,7 @@ class Hdf5File(_KerasFile):
     format_name = "HDF5"
 
     def _list_tensors(self) -> None:
-        contents = Contents(self, self.open(self.place.name))
+        contents = Contents(self, self.open(self.location.name))
         if keras2.is_one(contents):
             self._layout = keras2.Keras2Layout(self, contents)
         elif keras3.is_one([contents]):
@@ -70,21 +70,21 @@ class UnzippedArchive(_KerasFile):
         text, assets = self.open(CONFIG), {}
         with self.parsing(CONFIG):
             config = self.json_in(text, text.size)
-        for path, file in _files_under(self.place.parent / ASSETS, ""):
+        for path, file in _files_under(self.location.parent / ASSETS, ""):
             content = np.frombuffer(
-                read_whole(places.store_of(file), file.name), "uint8"
+                read_whole(locations.store_of(file), file.name), "uint8"
             )
             assets[path] = f"{ASSETS}/{path}"
             self.add(
                 assets[path], Spec(dtypes.named("uint8"), content.shape), content.copy
             )
-        contents = Contents(self, self.open(self.place.name))
+        contents = Contents(self, self.open(self.location.name))
         self._layout = keras3.Keras3Layout(self, [contents], config, assets)
 
 
-def _files_under(folder: Place, above: str) -> Iterator[tuple[str, Place]]:
-    for name in places.names_in(folder):
-        if not places.is_file(folder / name):
+def _files_under(folder: Location, above: str) -> Iterator[tuple[str, Location]]:
+    for name in locations.names_in(folder):
+        if not locations.is_file(folder / name):
             yield from _files_under(folder / name, f"{above}{name}/")
         elif not name.startswith(("._", ".DS_Store")):  # macOS leaves these in copies.
             yield above + name, folder / name
@@ -97,7 +97,7 @@ class Archive(_KerasFile):
     has_checksums = True
 
     def _list_tensors(self) -> None:
-        stream = self.open(self.place.name)
+        stream = self.open(self.location.name)
         self.store.fetch([(stream.file, (0, stream.size))])
         with self.parsing("its zip", zipfile.BadZipFile):
             self._zip = self.resources.enter_context(zipfile.ZipFile(stream))

@@ -20,7 +20,7 @@ class NpzFile(ForeignFile):
     has_checksums = True
 
     def _list_tensors(self) -> None:
-        stream = self.open(self.place.name)
+        stream = self.open(self.location.name)
         self.store.fetch([(stream.file, (0, stream.size))])
         with self.parsing("its zip", zipfile.BadZipFile):
             self._zip = self.resources.enter_context(zipfile.ZipFile(stream))

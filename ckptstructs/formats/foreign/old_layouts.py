@@ -147,13 +147,13 @@ class OldLayouts:
 
 
 def _with_scope(parts: list[str]) -> list[str]:
-    """Keras 1 joined a layer's name and a weight's with an underscore."""
+    """Splits a name of Keras 1, which joined a layer's and a weight's with an underscore."""
     match = _OF_KERAS_1.fullmatch(parts[-1]) if len(parts) == 1 else None
     return list(match.groups()) if match else parts
 
 
 def _each_gate_turned(kernel: Array, gates: int) -> Array:
-    """Each gate's block has the values of its transpose, in their order."""
+    """A kernel in which each gate's block has the values of its transpose, in their order."""
     rows, units = len(kernel), kernel.shape[1] // gates
     blocks = (
         kernel.reshape(rows, gates, units)

@@ -20,8 +20,8 @@ from ckptstructs.graph import dtypes, paths
 from ckptstructs.graph.dtypes import Array, Spec
 from ckptstructs.graph.keras_names import in_natural_order
 from ckptstructs.graph.schemes import Scheme
-from ckptstructs.storage import disk, places
-from ckptstructs.storage.places import Place
+from ckptstructs.storage import disk, locations
+from ckptstructs.storage.locations import Location
 from ckptstructs.storage.store import first_bytes
 
 _TYPES = {
@@ -53,7 +53,7 @@ class SafetensorsFile(ForeignFile):
     _carried: Carried | None = None
 
     def _list_tensors(self) -> None:
-        self._add_file(self.place.name)
+        self._add_file(self.location.name)
 
     def _add_file(self, name: str) -> None:
         stream = self.open(name)
@@ -155,14 +155,14 @@ def objection(path: str, spec: Spec) -> str | None:
 
 
 def write(
-    place: Place,
+    location: Location,
     specs: Mapping[str, Spec],
     values: Callable[[Sequence[str]], Iterable[Array]],
     graph: object = None,
     *,
     durable: bool = True,
 ) -> None:
-    """Replaces `place` all at once. The library's own writer would hold every tensor.
+    """Replaces `location` all at once. The library's own writer would hold every tensor.
 
     `values` gives the arrays of these names in turn.
     """
@@ -182,25 +182,25 @@ def write(
     text += b" " * (-len(text) % 8)
     if len(text) > _MOST_HEADER_BYTES:
         raise CheckpointError(
-            f"Cannot write {place}: its text and plain state are over the 100 MB that "
+            f"Cannot write {location}: its text and plain state are over the 100 MB that "
             "safetensors allows. Skip some, or write a checkpoint under another name."
         )
-    store = places.store_of(place)
+    store = locations.store_of(location)
     store.make(durable=durable)
-    start = first_bytes(store, place.name)
+    start = first_bytes(store, location.name)
     if (
         start
         and start[8:9] != b"{"
         and not start.startswith(b"version https://git-lfs")
     ):
         raise ArgumentError(
-            f"A save would replace {place}, which is not a safetensors file. Choose "
+            f"A save would replace {location}, which is not a safetensors file. Choose "
             "another name, or move that file away."
         )
     with (
-        store.changing(place.name),
-        store.draft(place.name, durable=durable, size=end) as draft,
-        draft.only_file(place.name) as file,
+        store.changing(location.name),
+        store.draft(location.name, durable=durable, size=end) as draft,
+        draft.only_file(location.name) as file,
     ):
         file.expect(8 + len(text) + end)
         file.append(memoryview(len(text).to_bytes(8, "little") + text))

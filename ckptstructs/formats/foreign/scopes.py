@@ -9,7 +9,7 @@ from ckptstructs.graph import keras_names
 from ckptstructs.graph.nodes import LayerNode, Node, StoredNode
 from ckptstructs.graph.roles import Role
 from ckptstructs.graph.schemes import Scheme
-from ckptstructs.graph.traversal import reach
+from ckptstructs.graph.traversal import reachable
 
 _COUNTER = re.compile(r"(global_step|beta[12]_power)(_\d+)?")
 
@@ -20,7 +20,7 @@ def file_graph(file: Described, layer_classes: Collection[str]) -> FileGraph:
     for key in sorted(file.tensors):
         trees.grow(root, key.split("/"), trees.stored(key, file.tensors), families)
     has_slots = False
-    for node in reach(root):
+    for node in reachable(root):
         # Nothing but a slot or a moving average is named after a variable.
         is_variable = isinstance(node, StoredNode)
         has_slots |= is_variable and bool(node.children)

@@ -12,7 +12,7 @@ from ckptstructs.graph.nodes import LayerNode, Node, StackNode, StoredNode, chec
 
 
 def families_of(layer_classes: Collection[str]) -> set[str]:
-    """Those that a made-up name may be of."""
+    """The classes of layers that a made-up name may come from."""
     known = (*layer_classes, *keras_names.LAYERS_WITH_STATE, "input", "InputLayer")
     return set(map(labels.family_of, known))
 

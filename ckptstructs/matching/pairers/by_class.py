@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from ckptstructs.graph import keras_names, labels
 from ckptstructs.graph.nodes import LayerNode, Node, StackNode, StoredNode
 from ckptstructs.graph.schemes import ASSETS, HOOKS
-from ckptstructs.graph.traversal import holds_weights, reach
+from ckptstructs.graph.traversal import holds_weights, reachable
 from ckptstructs.matching.pairers import by_order, lineups, of_models
 from ckptstructs.matching.pairers.by_order import ByOrder
 from ckptstructs.matching.pairing import (
@@ -71,7 +71,9 @@ def _hand_to_hooks(ours: LayerNode, theirs: LayerNode, found: Pairing) -> None:
 
 def layers(known: Known, ours: LayerNode, theirs: StackNode) -> Pairing:
     hooked = {
-        n.family for n in reach(ours) if _loads_itself(n) and isinstance(n, LayerNode)
+        n.family
+        for n in reachable(ours)
+        if _loads_itself(n) and isinstance(n, LayerNode)
     }
 
     def has_state(layer: Node) -> bool:
@@ -79,7 +81,7 @@ def layers(known: Known, ours: LayerNode, theirs: StackNode) -> Pairing:
         return (
             holds_weights(layer)
             or getattr(layer, "family", None) in hooked
-            or any(map(_loads_itself, reach(layer) if hooked else ()))
+            or any(map(_loads_itself, reachable(layer) if hooked else ()))
         )
 
     inside_earlier = _inside_earlier_ones(ours.sublayers)
@@ -107,14 +109,14 @@ def layers(known: Known, ours: LayerNode, theirs: StackNode) -> Pairing:
 
 
 def _inside_earlier_ones(layers: Sequence[LayerNode]) -> set[Node]:
-    """Keras stores a layer where it first meets it, which may be inside an earlier one."""
+    """The layers that an earlier one holds too. Keras stores each where it first meets it."""
     seen: set[Node] = set()
     found: set[Node] = set()
     for layer in layers:
         if layer in seen:
             found.add(layer)
         elif layer.sublayers:
-            seen.update(reach(layer))
+            seen.update(reachable(layer))
     return found
 
 

@@ -50,14 +50,14 @@ class ByOrder:
         return found
 
     def _twins_by_position(self, pairs: Pairs) -> Iterator[LayerNode]:
-        """Those with some sign of a change: a name on one side only, or a new order."""
+        """Alike layers with some sign of a change: a name on one side only, or a new order."""
         saved = dict(pairs)
 
         def likeness(layer: LayerNode) -> list[Hashable]:
-            place = self.positions.get(layer, GraphPosition())
+            position = self.positions.get(layer, GraphPosition())
             # Names around the layer tell twins apart only if the file has them too.
-            is_known = self.positions.get(saved[layer]) == place
-            return [(place if is_known else place.rank, *shapes_in(layer))]
+            is_known = self.positions.get(saved[layer]) == position
+            return [(position if is_known else position.rank, *shapes_in(layer))]
 
         for twins in _grouped(saved, likeness).values():
             is_renamed = any(
@@ -76,14 +76,14 @@ class ByOrder:
         self, live: list[LayerNode], saved: list[LayerNode], found: Pairing
     ) -> None:
         def names_around(layer: LayerNode) -> list[tuple[str, str]]:
-            place = self.positions.get(layer)
+            position = self.positions.get(layer)
             # One that may have been added or removed must not make up the numbers.
-            if place is None or (
+            if position is None or (
                 len(live) != len(saved)
-                and (layer in self.skipped or layer.label.chosen or not place.after)
+                and (layer in self.skipped or layer.label.chosen or not position.after)
             ):
                 return []
-            return [(place.before, place.after)]
+            return [(position.before, position.after)]
 
         self._by_groups(live, saved, names_around, found)
 

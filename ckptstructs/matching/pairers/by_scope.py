@@ -48,7 +48,7 @@ def of_keras_2(known: Known, ours: Node, theirs: Node) -> Pairing:
 
 
 def of_tensorflow_1(known: Known, ours: Node, theirs: Node) -> Pairing:
-    """Such a file has no order but that of the numbers in its names."""
+    """Pairs with a TF 1 file, which has no order but that of the numbers in its names."""
     if isinstance(ours, OptimizerNode):
         return by_name.children(known, ours, theirs)
     return _flattened(known, ours, theirs, _scope_names, _layers_of_tensorflow_1)
@@ -191,7 +191,10 @@ def _layer_names(holder: Node, edge: str, layer: LayerNode) -> list[str]:
 def _layers_of_keras_2(
     known: Known, flat: _Flat, live: Layers, saved: Layers
 ) -> Pairing:
-    """Not exact: a flat list has the frozen layers last, and other layers may be frozen now."""
+    """Pairs with the layers of a Keras 2 file.
+
+    Not exact: a flat list has the frozen layers last, and other layers may be frozen now.
+    """
 
     def position(layer: LayerNode) -> int:
         return min(int(v.facts.get("position", 0)) for v in _variables(known, layer))

@@ -104,7 +104,7 @@ class ByWiring:
         return bool(twins)
 
     def _told_apart_by_settings(self) -> list[tuple[Layers, Layers]]:
-        """Those that both models have equally often count: a stride, a pool size, a slice."""
+        """Pairs by the settings that both models have equally often, such as a stride."""
         ours, theirs = (Counter(c.settings for c in s.calls) for s in self._sides)
         for side in self._sides:
             side.telling = {settings for settings, _ in ours.items() & theirs.items()}

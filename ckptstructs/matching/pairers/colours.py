@@ -89,7 +89,7 @@ class Side:
         return side
 
     def content(self, layer: LayerNode) -> int:
-        """Equal for layers of one kind with weights of the same shapes."""
+        """A colour that is equal for layers of one kind with weights of the same shapes."""
         if layer not in self._contents:
             self._contents[layer] = self._colour(self.kind(layer), *shapes_in(layer))
         return self._contents[layer]
@@ -122,7 +122,7 @@ class Side:
         return detail, self.content(layer), *sorted(c.detail for c in inner)
 
     def _rough(self, call: Call) -> Hashable:
-        """None for a call that has no weights to pair, and so says little."""
+        """A call's rough colour, or None if it has no weights to pair, and so says little."""
         if call.layer in self.bound:
             return self.bound[call.layer]
         return call.kind if call.layer in self.open else None

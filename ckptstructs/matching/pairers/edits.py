@@ -29,7 +29,7 @@ class Explanation(NamedTuple):
 
 
 def likeliest(sides: Sequence[Side]) -> list[Explanation]:
-    """Those that pair differently. None if there is none, or too many ways to try."""
+    """The likeliest edits that pair differently. None if there is none, or too many to try."""
     ours, theirs = map(_units, sides)
     choices = [
         (number, units, len(units) - len(other.get(sort, ())))

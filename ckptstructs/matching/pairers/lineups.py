@@ -116,7 +116,10 @@ def _is_ordered(holder: Node | None) -> bool:
 
 
 def _trust_in_order(twins: Layers) -> bool | None:
-    """None for attributes such as `fc1` and `fc2`, whose order is likely and no more."""
+    """Whether the order of some layers says which is which.
+
+    None for attributes such as `fc1` and `fc2`, whose order is likely and no more.
+    """
     if len(twins) == 1:
         return _is_ordered(twins[0].parent)
     trust: bool | None = True

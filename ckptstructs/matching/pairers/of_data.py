@@ -24,7 +24,10 @@ _WHOLE, _BY_MEMBERS = Way
 
 
 def way_to_load(ours: Node, theirs: Node, has_named_members: bool) -> Way | None:
-    """None if they are no pair. `skip` or `rename` may name something inside either."""
+    """How two nodes are loaded.
+
+    None if they are no pair. `skip` or `rename` may name something inside either.
+    """
     is_stored = isinstance(theirs, StoredNode)
     if type(ours) is VariableNode:
         return (

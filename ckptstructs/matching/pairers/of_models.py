@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from ckptstructs.graph.nodes import LayerNode, Node, StackNode
 from ckptstructs.graph.roles import Role
-from ckptstructs.graph.traversal import holds_weights, leaves_among, reach
+from ckptstructs.graph.traversal import holds_weights, leaves_among, reachable
 from ckptstructs.matching.pairers import by_order, lineups
 from ckptstructs.matching.pairers.by_order import ByOrder
 from ckptstructs.matching.pairers.by_wiring import ByWiring
@@ -30,7 +30,7 @@ def _names_in_order(model: StackNode, other: StackNode) -> list[list[str]]:
 
 
 def layers(known: Known, ours: StackNode, theirs: StackNode) -> Pairing:
-    """Of object graphs, only our own name the layers that have no weights."""
+    """Pairs two models' layers. Only our own object graphs name those with no weights."""
     orders = _classes_in_order if theirs.positions else lambda *_: []
     return pair(known, ours, theirs, orders)
 
@@ -45,7 +45,7 @@ def _split(known: Known, model: StackNode) -> tuple[Layers, Layers]:
     for layer in _not_renamed(known, model):
         if layer.is_left_out or (layer.children and holds_weights(layer)):
             major.append(layer)
-        elif layer.children and leaves_among(reach(layer)):
+        elif layer.children and leaves_among(reachable(layer)):
             minor.append(layer)
     return major, minor
 
@@ -102,4 +102,6 @@ def _not_renamed(known: Known, model: StackNode) -> Layers:
 
 
 def _has_own_state(layer: Node) -> bool:
-    return any(node.role in (Role.OBJECT, Role.BEYOND_FORMAT) for node in reach(layer))
+    return any(
+        node.role in (Role.OBJECT, Role.BEYOND_FORMAT) for node in reachable(layer)
+    )

@@ -61,7 +61,7 @@ def _is_alike(known: Known, ours: LayerNode, theirs: Node | None) -> bool:
 
 
 def variables(ours: OptimizerNode, theirs: LayerNode) -> Pairing | None:
-    """None if the two are not built alike."""
+    """Pairs two optimizers' variables by position, or gives None if they are not built alike."""
     facts = theirs.facts
     if (ours.algorithm or "").lower() != facts["algorithm"] or [*ours.options] != facts[
         "options"

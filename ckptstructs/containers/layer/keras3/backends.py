@@ -36,7 +36,7 @@ class Stateless(keras.Layer):  # type: ignore[misc]
 
 
 class OnTorch(Stateless):
-    """torch clears gradients, and moves weights, through its own registry."""
+    """Keeps entries in torch's own registry, through which it clears gradients and moves them."""
 
     def _show_to_backend(self, name: str, member: Any) -> None:
         if is_layer(member):

@@ -30,7 +30,7 @@ class _RawVariables(Sequence[Any]):
 
 
 class OnTensorFlow(Stateless, tf.Module):  # type: ignore[misc]
-    """Also a `tf.Module`, so that one can be the host."""
+    """A container on TensorFlow. It is a `tf.Module` too, so that one can be its host."""
 
     # Keras assigns `name`, which `tf.Module` makes read-only.
     name = ""

@@ -11,8 +11,8 @@ from ckptstructs.errors import (
     shortened,
 )
 from ckptstructs.formats.bundle import files, protos
-from ckptstructs.storage import places
-from ckptstructs.storage.places import PathLike, Place, is_file
+from ckptstructs.storage import locations
+from ckptstructs.storage.locations import Location, PathLike, is_file
 from ckptstructs.storage.store import first_bytes, is_on_the_web, read_whole
 
 STATE_FILE = "checkpoint"
@@ -41,13 +41,13 @@ _NOT_WRITTEN = {
 _POINTER = b"version https://git-lfs"
 
 
-def index_of(prefix: Place) -> Place:
+def index_of(prefix: Location) -> Location:
     return prefix.parent / files.index_name(prefix.name)
 
 
-def has_lost_its_index(prefix: Place) -> bool:
+def has_lost_its_index(prefix: Location) -> bool:
     """Whether data files lie there with no index, and no save or deletion explains it."""
-    store, name = places.store_of(prefix), prefix.name
+    store, name = locations.store_of(prefix), prefix.name
     if store.is_changing(name) or not files.data_names(store.names(), name):
         return False
     # One of those may have begun or ended just now, so look again.
@@ -55,18 +55,18 @@ def has_lost_its_index(prefix: Place) -> bool:
     return bool(has_data) and not is_file(index_of(prefix))
 
 
-def lost_index_error(prefix: Place) -> CorruptCheckpointError:
+def lost_index_error(prefix: Location) -> CorruptCheckpointError:
     return CorruptCheckpointError(
         f"{index_of(prefix)} is missing, and the data files beside it cannot be read "
         "without it."
     )
 
 
-def prefix_to_write(path: PathLike) -> Place:
-    given = places.resolve(path)
-    is_folder = places.store_of(given).has_folder(given.name)
+def prefix_to_write(path: PathLike) -> Location:
+    given = locations.resolve(path)
+    is_folder = locations.store_of(given).has_folder(given.name)
     if (
-        places.text_of(path).endswith(("/", os.sep))
+        locations.text_of(path).endswith(("/", os.sep))
         or not given.name
         or (is_folder and not is_file(index_of(given)))
     ):
@@ -82,8 +82,8 @@ def prefix_to_write(path: PathLike) -> Place:
     return _without_suffix(given)
 
 
-def prefix_at(given: Place) -> Place | None:
-    """That of the checkpoint which `given` names, is a file of, or holds."""
+def prefix_at(given: Location) -> Location | None:
+    """The prefix of the checkpoint which `given` names, is a file of, or holds."""
     for candidate in dict.fromkeys((given, _without_suffix(given))):
         if candidate.name and is_file(index_of(candidate)):
             return candidate
@@ -93,12 +93,12 @@ def prefix_at(given: Place) -> Place | None:
     return found
 
 
-def is_part_of_one(file: Place) -> bool:
+def is_part_of_one(file: Location) -> bool:
     """Whether it is named like one of a checkpoint's files."""
     return file.name in _MARKERS or _without_suffix(file) != file
 
 
-def absence_error(given: Place) -> Exception:
+def absence_error(given: Location) -> Exception:
     prefix = _without_suffix(given)
     if is_on_the_web(given):
         try:
@@ -108,11 +108,11 @@ def absence_error(given: Place) -> Exception:
     return lost_index_error(prefix) if has_lost_its_index(prefix) else _not_found(given)
 
 
-def start_of(file: Place) -> bytes:
-    return first_bytes(places.store_of(file), file.name)
+def start_of(file: Location) -> bytes:
+    return first_bytes(locations.store_of(file), file.name)
 
 
-def refuse_pointer(file: Place, start: bytes | None = None) -> None:
+def refuse_pointer(file: Location, start: bytes | None = None) -> None:
     if (start_of(file) if start is None else start).startswith(_POINTER):
         raise CheckpointError(
             f"{file} is not a checkpoint, but a Git LFS pointer. Run `git lfs pull` to "
@@ -120,16 +120,16 @@ def refuse_pointer(file: Place, start: bytes | None = None) -> None:
         )
 
 
-def _without_suffix(path: Place) -> Place:
+def _without_suffix(path: Location) -> Location:
     name = _FILE_SUFFIX.sub("", path.name)
     return path if name == path.name else path.parent / name
 
 
-def _not_found(path: Place) -> FileNotFoundError:
+def _not_found(path: Location) -> FileNotFoundError:
     return FileNotFoundError(errno.ENOENT, "No such checkpoint", str(path))
 
 
-def _prefix_in(folder: Place) -> Place | None:
+def _prefix_in(folder: Location) -> Location | None:
     if is_file(index_of(saved_model := folder / "variables" / "variables")):
         return saved_model
     named = None
@@ -147,7 +147,7 @@ def _prefix_in(folder: Place) -> Place | None:
             raise _not_found(inside)
     found = [
         name
-        for name in places.names_in(folder)
+        for name in locations.names_in(folder)
         if name.endswith(".index") and name[0] != "."
     ]
     if len(found) > 1:
@@ -158,10 +158,10 @@ def _prefix_in(folder: Place) -> Place | None:
     return _without_suffix(folder / found[0]) if found else None
 
 
-def _newest_in(state_file: Place) -> str:
+def _newest_in(state_file: Location) -> str:
     from google.protobuf import text_format  # Here, since it is slow to import.
 
-    content = read_whole(places.store_of(state_file), state_file.name)
+    content = read_whole(locations.store_of(state_file), state_file.name)
     try:
         text = content.decode("utf-8-sig")
         state = text_format.Parse(text, protos.State(), allow_unknown_field=True)

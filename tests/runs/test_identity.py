@@ -23,8 +23,8 @@ from ckptstructs.adapters.settings import of_object
 from ckptstructs.live.walk import Walk
 from ckptstructs.runs.differences import between, of_layers
 from tests.optional import tf
+from tests.runs import specimens
 from tests.support import X, Y, assert_same, keras, run_python
-from tests.training import specimens
 
 L = keras.layers
 on_every_stack = pytest.mark.stack
@@ -51,7 +51,7 @@ def contents(folder):
 @on_every_stack
 def test_an_unchanged_script_has_the_same_settings_in_a_fresh_process(monkeypatch):
     monkeypatch.setenv("PYTHONHASHSEED", "random")
-    theirs = json.loads(run_python("-m", "tests.training.specimens").splitlines()[-1])
+    theirs = json.loads(run_python("-m", "tests.runs.specimens").splitlines()[-1])
     ours = json.loads(json.dumps(specimens.all_settings()))
 
     assert len(ours) > 200

@@ -22,7 +22,7 @@ pytestmark = needs_torch
 torch = pytest.importorskip("torch")
 nn, schedulers = torch.nn, torch.optim.lr_scheduler
 
-from tests.torch_state.specimens import plain  # noqa: E402
+from tests.adapters.torch.specimens import plain  # noqa: E402
 
 BATCHES = 12
 

@@ -14,7 +14,7 @@ import pytest
 
 import ckptstructs
 from ckptstructs import CheckpointManager, load_weights
-from ckptstructs.storage import disk, places
+from ckptstructs.storage import disk, locations
 from ckptstructs.storage.local import LocalStore
 from tests.support import built, dense
 
@@ -38,7 +38,7 @@ class Faults:
     def __init__(self, monkeypatch):
         self.left, self.failure, self.operations = -1, None, []
         monkeypatch.setattr(
-            places, "store_of", lambda p: self.wrap(LocalStore(p.parent))
+            locations, "store_of", lambda p: self.wrap(LocalStore(p.parent))
         )
 
     def wrap(self, thing):

@@ -16,8 +16,8 @@ pytestmark = needs_torch
 torch = pytest.importorskip("torch")
 nn = torch.nn
 
-from tests.torch_state import specimens  # noqa: E402
-from tests.torch_state.specimens import SPECIMENS, plain, used  # noqa: E402
+from tests.adapters.torch import specimens  # noqa: E402
+from tests.adapters.torch.specimens import SPECIMENS, plain, used  # noqa: E402
 
 every_kind = pytest.mark.parametrize("name", SPECIMENS)
 

@@ -12,7 +12,7 @@ pytestmark = needs_torch
 
 def run(job, folder, size):
     folder.mkdir(exist_ok=True)
-    module, loopback = "tests.teams.torch_jobs", {"GLOO_SOCKET_IFNAME": "lo"}
+    module, loopback = "tests.distributed.torch_jobs", {"GLOO_SOCKET_IFNAME": "lo"}
     assert run_python("-m", module, job, folder, size, env=loopback).endswith("done\n")
 
 

@@ -15,7 +15,7 @@ from typing import Any
 
 from ckptstructs import errors, interrupts
 from ckptstructs.checkpoint.save import Capture
-from ckptstructs.distributed.teams import Talk
+from ckptstructs.distributed.teams import Rendezvous
 from ckptstructs.errors import (
     ArgumentError,
     CheckpointError,
@@ -41,7 +41,7 @@ from ckptstructs.storage.store import cause_of
 _LOOKED_AT_AGAIN = 4
 
 
-class Keeper:
+class StepWriter:
     """Remembers the records that it has read, so a save need not read them all again.
 
     Attributes:
@@ -98,7 +98,13 @@ class Keeper:
         return not self.folder.is_intact(other)
 
     def write(
-        self, step: int, captured: Capture, record: Record, talk: Talk, *, replace: bool
+        self,
+        step: int,
+        captured: Capture,
+        record: Record,
+        rendezvous: Rendezvous,
+        *,
+        replace: bool,
     ) -> None:
         """Writes a step, and prunes those that it replaces.
 
@@ -106,17 +112,23 @@ class Keeper:
         """
         faulty: list[str] = []
         record = record.copy()
-        batches = self._noting_record(step, captured, record, faulty, talk)
+        batches = self._noting_record(step, captured, record, faulty, rendezvous)
         prefix, sizes, texts = self.folder.prefix(step), captured.sizes, captured.texts
         write = partial(
-            commit.write, prefix, batches, sizes, texts, durable=True, talk=talk
+            commit.write,
+            prefix,
+            batches,
+            sizes,
+            texts,
+            durable=True,
+            rendezvous=rendezvous,
         )
-        if talk.is_chief:
+        if rendezvous.is_chief:
             with self.folder.sole_writer():
                 self._write(step, record, write, replace=replace)
         else:
             write()
-        talk.meet()
+        rendezvous.meet()
         if faulty:
             errors.warn(
                 f"Step {step} is saved, but {errors.shortened(faulty)} hold NaN or "
@@ -129,7 +141,7 @@ class Keeper:
         captured: Capture,
         record: Record,
         faulty: list[str],
-        talk: Talk,
+        rendezvous: Rendezvous,
     ) -> Iterator[Sequence[Tensor]]:
         """The batches. After them comes the record, once it is known what is not finite."""
         suspects = []
@@ -148,7 +160,7 @@ class Keeper:
             )
             return finiteness.judge(everyones, captured.floats, earlier, opened)
 
-        faulty[:], noted = talk.meet(suspects, judge)
+        faulty[:], noted = rendezvous.meet(suspects, judge)
         record.update(noted, finite=not faulty, time=time.time())
         captured.texts[RECORD_KEY] = json.dumps(record).encode()
 
@@ -183,7 +195,7 @@ class Keeper:
 
     @contextlib.contextmanager
     def _having_set_aside(self, steps: Collection[int]) -> Iterator[None]:
-        """For work that moves these steps. A failure must not say that nothing changed."""
+        """Wraps work that moves these steps, so that its errors do not say 'nothing changed'."""
         try:
             yield
         except WriteError as error:
@@ -201,7 +213,7 @@ class Keeper:
             later = [other for other in listing if other > step]
             with self._having_set_aside(later):
                 self.folder.write_state(step, listing, records)
-                with interrupts.held():
+                with interrupts.deferred():
                     for other in reversed(later):
                         self.folder.set_aside(other, listing.pop(other))
                     self.folder.write_state(step, listing, records)
@@ -210,7 +222,7 @@ class Keeper:
         """Sets aside whatever the folder holds. Returns whether it held anything."""
         if not self.folder.store.names():
             return False
-        with self.folder.sole_writer(), interrupts.held():
+        with self.folder.sole_writer(), interrupts.deferred():
             self._state = None
             self.passed_over.clear()
             return self.folder.set_all_aside()
@@ -220,7 +232,7 @@ class Keeper:
             self.folder.write_start_note(note)
 
     def _read(self, step: int, *, closely: bool = False) -> Record | None:
-        """None unless it is a manager's step whose index and files' sizes are right."""
+        """A step's record, if it is a manager's, and its index and its files' sizes are right."""
         try:
             with self.folder.opened(step) as file:
                 file.check_sizes(list(file.tensors))

@@ -21,7 +21,7 @@ from ckptstructs import (
 )
 from ckptstructs.checkpoint import apply
 from ckptstructs.cli.main import main
-from tests.foreign.writers import WRITERS, numbers, scrambled
+from tests.formats.foreign.writers import WRITERS, numbers, scrambled
 from tests.support import WIDTH, dense, keras
 
 

@@ -14,7 +14,7 @@ from ckptstructs.storage.web import Url
 # Also a `UPath`.
 PathLike = str | os.PathLike[str] | Any
 # A `Path`, a `UPath` or a `Url`. Only what makes one path of another is used on it.
-Place = Path
+Location = Path
 
 # One slash is enough: pathlib folds the two in a URL.
 _URL = re.compile(r"((?:\w+::)*[a-zA-Z][a-zA-Z0-9+.-]+):/(/?)")
@@ -34,9 +34,9 @@ def text_of(path: PathLike) -> str:
     return str(path) if is_url else os.fsdecode(path)
 
 
-def resolve(path: PathLike) -> Place:
+def resolve(path: PathLike) -> Location:
     if isinstance(path, Url):
-        return cast(Place, path)
+        return cast(Location, path)
     text = text_of(path)
     if not (url := _URL.match(text)):
         return Path(text).expanduser()
@@ -48,7 +48,7 @@ def resolve(path: PathLike) -> Place:
     return _of_url(text, url[1], getattr(path, "storage_options", {}))
 
 
-def _of_url(url: str, protocol: str, options: dict[str, Any]) -> Place:
+def _of_url(url: str, protocol: str, options: dict[str, Any]) -> Location:
     import fsspec  # Here, since these are slow to import.
     from upath import UPath
 
@@ -56,12 +56,12 @@ def _of_url(url: str, protocol: str, options: dict[str, Any]) -> Place:
         # This refuses a chain too, whose caches would hide what others write.
         fsspec.get_filesystem_class(protocol)
         if protocol in ("http", "https"):
-            return cast(Place, Url.parse(url, dict(options)))
+            return cast(Location, Url.parse(url, dict(options)))
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".* not explicitly implemented")
             # A cached listing would hide what another client has written.
-            place = UPath(url, **{**options, "use_listings_cache": False})
-        place.fs  # noqa: B018  Made once, and shared by the paths that come from this.
+            location = UPath(url, **{**options, "use_listings_cache": False})
+        location.fs  # noqa: B018  Made once, and shared by the paths that come from this.
     except ImportError as error:
         extra = _EXTRAS.get(protocol)
         advice = f"Run: pip install 'ckptstructs[{extra}]'" if extra else str(error)
@@ -70,30 +70,30 @@ def _of_url(url: str, protocol: str, options: dict[str, Any]) -> Place:
         ) from error
     except ValueError as error:
         raise ArgumentError(f"fsspec cannot open the URL {url}: {error}.") from None
-    return Path(place.path) if protocol in _LOCAL else cast(Place, place)
+    return Path(location.path) if protocol in _LOCAL else cast(Location, location)
 
 
-def store_of(place: Place) -> Store:
-    """That of the folder in which `place` lies."""
-    if _is_local(place):
-        return LocalStore(place.parent)
+def store_of(location: Location) -> Store:
+    """The store of the folder in which `location` lies."""
+    if _is_local(location):
+        return LocalStore(location.parent)
     from ckptstructs.storage.remote import RemoteStore
 
-    return RemoteStore(place.parent)
+    return RemoteStore(location.parent)
 
 
-def _is_local(place: Place) -> bool:
-    return isinstance(place, Path) and not hasattr(place, "storage_options")
+def _is_local(location: Location) -> bool:
+    return isinstance(location, Path) and not hasattr(location, "storage_options")
 
 
-def identity(place: Place) -> str:
+def identity(location: Location) -> str:
     """Text that is the same for all the ways to spell one file."""
-    return str(place.resolve() if _is_local(place) else place)
+    return str(location.resolve() if _is_local(location) else location)
 
 
-def is_file(place: Place) -> bool:
-    return bool(place.name) and store_of(place).has(place.name)
+def is_file(location: Location) -> bool:
+    return bool(location.name) and store_of(location).has(location.name)
 
 
-def names_in(folder: Place) -> list[str]:
+def names_in(folder: Location) -> list[str]:
     return store_of(folder / "any").names()

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from ckptstructs import CheckpointWarning, load_weights, save_weights
+from tests.distributed import jobs
 from tests.optional import HAS_TENSORFLOW, tf
 from tests.support import BACKEND, needs_jax
-from tests.teams import jobs
 from tests.training.test_processes import free_loopback_addresses
 
 pytestmark = [

@@ -16,7 +16,7 @@ from ckptstructs import (
     read_weights,
 )
 from ckptstructs.cli.main import main
-from tests.foreign.writers import numbers, scrambled
+from tests.formats.foreign.writers import numbers, scrambled
 from tests.optional import HAS_TENSORFLOW, tf
 from tests.support import (
     RNG,

@@ -285,7 +285,7 @@ def killed(folder):
         return staged
 
     root = {str(n): value_of(str(n), 9, stage) for n in range(4)} | {"stage": stage}
-    teams._Talk.meet = stages(teams._Talk.meet)
+    teams._Rendezvous.meet = stages(teams._Rendezvous.meet)
     writer.ShardWriter.finish = stages(writer.ShardWriter.finish)
     os.replace = stages(os.replace)
     try:

@@ -15,10 +15,10 @@ from ckptstructs import (
     named_weights,
 )
 from ckptstructs.cli.main import main
-from ckptstructs.exchange.convert import convert
+from ckptstructs.exchange.copying import convert
 from tests.checkpoint import branches, built_ins
 from tests.checkpoint.hooked import Counting, Glossary, Table
-from tests.foreign.writers import (
+from tests.formats.foreign.writers import (
     FOR_SUBCLASSES,
     WITH_WIRING,
     WRITERS,

@@ -34,7 +34,7 @@ from ckptstructs import (
     save_weights,
 )
 from ckptstructs.distributed import teams
-from tests.torch_state.specimens import plain
+from tests.adapters.torch.specimens import plain
 
 RANK, SIZE = 0, 1
 

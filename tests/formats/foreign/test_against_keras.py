@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from ckptstructs import CheckpointWarning, MismatchError, load_weights, read_weights
-from tests.foreign.writers import scrambled
+from tests.formats.foreign.writers import scrambled
 from tests.support import KERAS_3, X, Y, keras, needs_keras_3, to_numpy
 
 MODELS = int(os.environ.get("CKPTSTRUCTS_TEST_MODELS", "12"))

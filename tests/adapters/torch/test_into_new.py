@@ -11,7 +11,7 @@ pytestmark = needs_torch
 torch = pytest.importorskip("torch")
 nn = torch.nn
 
-from tests.torch_state.specimens import SPECIMENS, plain, used  # noqa: E402
+from tests.adapters.torch.specimens import SPECIMENS, plain, used  # noqa: E402
 
 
 class Draws(torch.overrides.TorchFunctionMode):

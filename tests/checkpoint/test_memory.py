@@ -5,14 +5,14 @@ import pytest
 from tests.support import run_python
 
 PROGRAM = """
-from ckptstructs.checkpoint import heap
+from ckptstructs.checkpoint import memory
 
-trim = heap.trimmer()
+trim = memory.trimmer()
 blocks = [bytes([1]) * 100_000 for _ in range(2000)]
 del blocks[::2]
-before = heap._resident()
+before = memory._resident()
 trim()
-print(before - heap._resident())
+print(before - memory._resident())
 """
 
 

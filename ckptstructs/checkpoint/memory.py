@@ -1,9 +1,11 @@
-"""What a large load asks of Linux and glibc, so that memory is quick to get and is given back."""
+"""How saves and loads deal with memory: Python's collector, huge pages, and glibc's heap."""
 
+import contextlib
 import ctypes
+import gc
 import mmap
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from ckptstructs.graph.dtypes import Array
@@ -42,3 +44,18 @@ def trimmer() -> Callable[[], None]:
 
 def _resident() -> int:
     return int(_SIZES.read_text().split()[1]) * mmap.PAGESIZE
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Turns Python's cycle collector off for a while.
+
+    Each burst of new nodes would have it scan the whole model, and find no garbage.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
