@@ -1,7 +1,8 @@
 """Real SIGKILLs and damaged files: `python benchmarks/soak.py [kills|damage] [COUNT]`.
 
-It stops at the first thing that is lost, or that loads wrongly. The root is NumPy arrays
-and plain state, since a process that has started a framework cannot safely fork.
+It stops at the first thing that is lost, or that loads wrongly. The root has a Keras model
+with its optimizer, a torch module, NumPy arrays and plain state. Keras runs on torch with one
+thread, since a process that has started TensorFlow or JAX cannot safely fork.
 """
 
 import collections
@@ -17,7 +18,11 @@ import time
 import traceback
 import warnings
 
+os.environ.update(KERAS_BACKEND="torch", OMP_NUM_THREADS="1")
+
+import keras
 import numpy as np
+import torch
 
 from ckptstructs import (
     CheckpointManager,
@@ -31,24 +36,45 @@ RNG, KEEP, BLANK = random.Random(0), 2, -1
 WAYS = ("save_weights", "manager", "background")
 
 
-def state_at(step):
-    """Every value tells its step, so a mixture of two shows."""
+MODEL = keras.Sequential([keras.Input((16,)), keras.layers.Dense(16)])
+MODEL.compile("adam", "mse")
+MODEL.optimizer.build(MODEL.trainable_weights)
+MODULE = torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.BatchNorm1d(16))
+ROOT = {"model": MODEL, "module": MODULE}
+
+
+def tensors():
+    variables = MODEL.variables + MODEL.optimizer.variables
+    return [*(each.value.data for each in variables), *MODULE.state_dict().values()]
+
+
+def plain_state_at(step):
     arrays = {f"w{n}": np.arange(4**n, dtype="float32") + step for n in range(1, 8)}
     return {**arrays, "step": step, "log": [step, f"step {step}"]}
 
 
+def root_at(step):
+    """Every value tells its step and its place, so a mixture or a swap shows."""
+    for place, tensor in enumerate(tensors()):
+        tensor.fill_(100 * step + place)
+    ROOT.update(plain_state_at(step))
+    return ROOT
+
+
 def assert_whole(root, step):
-    for key, value in state_at(step).items():
+    for place, tensor in enumerate(tensors()):
+        assert (tensor == 100 * step + place).all(), f"a tensor is not of step {step}"
+    for key, value in plain_state_at(step).items():
         assert np.array_equal(root[key], value), f"{key} is not that of step {step}"
 
 
 def keep_saving(way, folder, first, pipe):
     """Writes to the pipe when it begins, and then whenever one more step is promised."""
-    root = state_at(first)
+    root = root_at(first)
     manager = way != "save_weights" and CheckpointManager(root, folder, keep=KEEP)
     os.write(pipe, b".")
     for step in itertools.count(first):
-        root |= state_at(step)
+        root_at(step)
         if manager:
             manager.save(step, wait=way == "manager")
         else:
@@ -77,7 +103,7 @@ def kill_one(way, folder, first, span):
 
 def newest_step(way, folder):
     """Loads all that is kept."""
-    root = state_at(BLANK)
+    root = root_at(BLANK)
     if way == "save_weights":
         load_weights(root, folder / "w")
         assert_whole(root, root["step"])
@@ -93,9 +119,9 @@ def newest_step(way, folder):
 def kills(top, count):
     newest, seen = dict.fromkeys(WAYS, 0), collections.Counter()
     spans = dict.fromkeys(WAYS, 0.02)
-    save_weights(state_at(0), top / WAYS[0] / "w")
+    save_weights(root_at(0), top / WAYS[0] / "w")
     for way in WAYS[1:]:
-        CheckpointManager(state_at(0), top / way).save(0)
+        CheckpointManager(root_at(0), top / way).save(0)
     for way in itertools.islice(itertools.cycle(WAYS), count):
         promised = kill_one(way, top / way, newest[way] + 1, spans[way])
         # Keeps the span at about one and a half saves, however fast the machine is.
@@ -127,17 +153,17 @@ def damaged(content, other):
 
 
 def damage(top, count):
-    root, seen = state_at(0), collections.Counter()
+    root, seen = root_at(0), collections.Counter()
     manager = CheckpointManager(root, top)
     for step in (1, 2):
-        root |= state_at(step)
+        root_at(step)
         manager.save(step)
     pairs = list(zip(*(sorted(top.glob(f"*-{n}.*")) for n in (2, 1)), strict=True))
     for _ in range(count):
         file, other = RNG.choice(pairs)
         content = file.read_bytes()
         file.write_bytes(damaged(content, other.read_bytes()))
-        root |= state_at(BLANK)
+        root_at(BLANK)
         try:
             load_weights(root, top / "ckptstructs-2")
             left = 2

@@ -51,12 +51,8 @@ class Growth:
     def __init__(
         self, rules: GrowthRules, file: WeightsFile, live: Walk, transfer: Transfer
     ) -> None:
-        self._rules, self._file, self._live, self._transfer = (
-            rules,
-            file,
-            live,
-            transfer,
-        )
+        self._rules, self._file = rules, file
+        self._live, self._transfer = live, transfer
         self.placements: dict[VariableNode, Placement] = {}
         # The variable that gives each its other values.
         self._starts: dict[VariableNode, VariableNode] = {}
@@ -78,6 +74,12 @@ class Growth:
         for node in [node for node in plan.loads if node in follows]:
             if all(saved.spec for saved in plan.loads[node]) and node.size:
                 self._sort(node, plan, tokens.get(follows[node] or ""))
+        weights = reachable(live.root, optimizers, unfolded=plan.match.unfolded)
+        unnamed = [n for n in weights if n in plan.loads and n not in follows]
+        for path, (old, new, _) in tokens.items():
+            followers = [n for n in self.placements if follows[n] == path]
+            for rows in _row_counts(old, new, map(self.placements.get, followers)):
+                _refuse_look_alikes(cast(Any, unnamed), rows, path, plan)
         grown = list(self.placements)
         for optimizer in optimizers:
             for (name, weight), slot in optimizer.slots.items():
@@ -199,6 +201,30 @@ class Growth:
 
 def _shapes(node: VariableNode, plan: Plan) -> tuple[Shape, Shape]:
     return cast(Shape, plan.loads[node][0].shape), cast(Shape, node.shape)
+
+
+def _row_counts(old: Tokens, new: Tokens, followers: Iterable[Any]) -> set[int]:
+    """The sizes that an axis of tokens can have on both sides, if any token has moved."""
+    if all(was == now for was, now in zip(old.listed, new.listed, strict=False)):
+        return set()
+    moved = [axis for one in followers for axis in one.axes if not axis.is_unchanged]
+    counts = {axis.new_size for axis in moved if axis.old_size == axis.new_size}
+    if len(old.listed) == len(new.listed):
+        counts.add((new.reserved or 0) + len(new.listed))
+    return counts
+
+
+def _refuse_look_alikes(
+    weights: Iterable[VariableNode], rows: int, path: str, plan: Plan
+) -> None:
+    """A layer over the same tokens that nobody named would fit, with its rows in the old order."""
+    for node in weights:
+        if rows in (node.shape or ()):
+            plan.mismatched.setdefault(
+                node,
+                f"has an axis of {rows}, as the tokens do, which have moved. In grow, map it "
+                f"to {paths.quoted(path)} if that axis is theirs, or else to None",
+            )
 
 
 def _token_axis(

@@ -209,6 +209,20 @@ def test_another_vocabulary(options, grow, said, path):
 
 
 @needs_tensorflow
+@pytest.mark.parametrize(("tokens", "rows"), [([7, 5, 6], None), ([8, 7, 5, 6], 9)])
+def test_a_layer_over_moved_tokens_must_be_named(tokens, rows, path):
+    old = over_tokens("IntegerLookup", [5, 6, 7], rows=rows)
+    new = over_tokens("IntegerLookup", tokens, rows=rows)
+    save_weights(old, path)
+    with pytest.raises(MismatchError, match="or else to None") as raised:
+        load_weights(new, path, grow={"table": "ids"})
+    assert raised.value.report.mismatched == ["head/kernel", "head/bias"]
+
+    load_weights(new, path, grow={"table": "ids", "head": None})
+    np.testing.assert_array_equal(new.get_weights()[-1], old.get_weights()[-1])
+
+
+@needs_tensorflow
 def test_an_axis_that_could_be_either_is_refused(path):
     def make(tokens):
         ids = L.IntegerLookup(vocabulary=tokens, output_mode="multi_hot", name="ids")
