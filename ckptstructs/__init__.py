@@ -1,4 +1,4 @@
-"""Containers and checkpoints for Keras models that never lose a weight silently."""
+"""Containers for Keras, and checkpoints for Keras, torch and JAX that never lose a weight."""
 
 import importlib
 from importlib.machinery import PathFinder

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from ckptstructs.adapters.imported import is_tensorflows
 from ckptstructs.graph.dtypes import Array
 from ckptstructs.live.leaves import as_numpy
 
@@ -34,6 +35,26 @@ def of_arrays(data: Any) -> dict[str, Any]:
             }
             entry["values"] = _digest(_sample(array))
     return found
+
+
+def of_datasets(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Digests the arrays of numbers that `tf.data` pipelines start from.
+
+    KerasHub's `fit` makes such a pipeline of arrays. Text there is often the paths of files.
+    """
+    sources = {
+        f"source of {name}": tuple(_sources(data))
+        for name, data in given.items()
+        if is_tensorflows(data, "data.Dataset")
+    }
+    return of_arrays(sources)
+
+
+def _sources(dataset: Any) -> Iterator[Any]:
+    tensors = getattr(dataset, "_tensors", ())
+    yield from (t for t in tensors if t.dtype.is_floating or t.dtype.is_integer)
+    for inner in dataset._inputs():
+        yield from _sources(inner)
 
 
 def _arrays_in(

@@ -14,7 +14,7 @@ _ACCELERATORS = ("cuda", "mps", "xpu")
 
 
 def global_states() -> dict[str, Any]:
-    """As plain values and NumPy arrays. Reading them draws from none."""
+    """The generators' states, as plain values and arrays. Reading them draws nothing."""
     states = {"python": random.getstate(), "numpy": np.random.get_state(legacy=False)}
     if active.generation() == 3:
         # Keras makes its own at the first use, with a seed from Python's.

@@ -55,11 +55,11 @@ def _is_sharded(live: Walk) -> bool:
 def are_apart(
     rendezvous: Rendezvous, root: Any, location: str, *, may_share: bool = False
 ) -> bool:
-    """Whether the processes name different places, and share no sharded state.
+    """Whether the processes name different paths, and share no sharded state.
 
     Each then makes the call on its own. Unless they `may_share`, no two may name the same.
     """
-    count = rendezvous.meet(location, lambda places: len(set(places)))
+    count = rendezvous.meet(location, lambda named: len(set(named)))
     if count == 1 or rendezvous.meet(_is_sharded(Walk(root)), any):
         return False
     if count < rendezvous.size and not may_share:

@@ -56,7 +56,6 @@ def write(
         confirm()
 
     copying.copy(file, location, values, durable=durable)
-    if locations.is_file(
-        prefixes.index_of(location)
-    ):  # Version 2 took the name for a prefix.
+    # Version 2 took the name for a prefix.
+    if locations.is_file(prefixes.index_of(location)):
         commit.remove(location, locations.names_in(location.parent))

@@ -151,14 +151,8 @@ def _are_copies(slots: list[tuple[Node, Node]], live: Walk, transfer: Transfer) 
     A weight that is all zeros does not tell, since most slots start at zero.
     """
     for pair in slots:
-        weights, copies = (_local_shards(live.objects[node], transfer) for node in pair)
+        weights, copies = (transfer.local_shards(live.objects[node]) for node in pair)
         for weight, slot in zip(weights, copies, strict=False):
             if weight.any():
                 return bool(weight.shape == slot.shape and (weight == slot).all())
     return False
-
-
-def _local_shards(variable: Any, transfer: Transfer) -> list[Any]:
-    if backend := transfer.sharded(variable):
-        return backend.read_regions(variable, list(backend.share(variable)))
-    return transfer.read([variable])

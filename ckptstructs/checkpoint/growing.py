@@ -4,41 +4,21 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from typing import Any, cast
 
 from ckptstructs.adapters.blocks import blocks_of
-from ckptstructs.adapters.imported import is_instance
-from ckptstructs.adapters.keras import layers, vocabularies
-from ckptstructs.adapters.keras.vocabularies import Tokens
 from ckptstructs.adapters.torch.optimizers import OptimizerState
+from ckptstructs.checkpoint import token_rows
 from ckptstructs.checkpoint.options import GrowthRules
-from ckptstructs.errors import ArgumentError
+from ckptstructs.checkpoint.token_rows import CannotGrowError, Change
 from ckptstructs.formats.weights_file import FileGraph, WeightsFile
 from ckptstructs.graph import keras_names, lookup, paths, regions
 from ckptstructs.graph.dtypes import Array, Shape, Spec
 from ckptstructs.graph.nodes import Node, OptimizerNode, StoredNode, VariableNode
 from ckptstructs.graph.regions import Region
 from ckptstructs.graph.traversal import ancestors, reachable
-from ckptstructs.live.states import Stored
+from ckptstructs.live.leaves import ArrayLeaf
 from ckptstructs.live.transfer import Transfer
 from ckptstructs.live.walk import Walk
-from ckptstructs.matching import growth
 from ckptstructs.matching.growth import Axis, Placement
 from ckptstructs.matching.plan import Plan, variable_problem
-
-
-def lookups(rules: GrowthRules, live: Walk) -> dict[str, Node]:
-    """The lookup layers that the rules name. They keep their own vocabularies."""
-    found = {}
-    for path in filter(None, rules.values()):
-        [found[path]] = lookup.skipped(live.root, [path], "the root", "grow")
-        if vocabularies.lookup_in(live.objects[found[path]]) is None:
-            raise ArgumentError(
-                f"grow has rows follow {paths.quoted(path)}, which is no StringLookup, "
-                "IntegerLookup or TextVectorization."
-            )
-    return found
-
-
-class _MisfitError(Exception):
-    """Says why a weight cannot grow."""
 
 
 class Growth:
@@ -59,99 +39,118 @@ class Growth:
 
     def find(self, plan: Plan) -> list[VariableNode]:
         """Returns the weights that grow."""
-        live, follows = self._live, dict[VariableNode, str | None]()
+        if not self._rules:
+            return []
+        live, file, match = self._live, self._file, plan.match
         optimizers = [n for n in plan.active if isinstance(n, OptimizerNode)]
-        # A rule with tokens comes last, and so holds where both kinds name a weight.
-        for selector, path in sorted(
-            self._rules.items(), key=lambda rule: bool(rule[1])
-        ):
-            for top in lookup.skipped(live.root, [selector], "the root", "grow"):
-                under = reachable(top, optimizers, unfolded=plan.match.unfolded)
-                follows |= dict.fromkeys(plan.loads.keys() & set(under), path)
-        tokens = {
-            p: self._tokens(n, plan) for p, n in lookups(self._rules, live).items()
+        follows = plan.may_grow = self._named(plan, optimizers)
+        changes = {
+            path: Change.of(node, live, match, file)
+            for path, node in token_rows.named_lookups(self._rules, live).items()
         }
-        for node in [node for node in plan.loads if node in follows]:
+        for node, path in follows.items():
             if all(saved.spec for saved in plan.loads[node]) and node.size:
-                self._sort(node, plan, tokens.get(follows[node] or ""))
-        weights = reachable(live.root, optimizers, unfolded=plan.match.unfolded)
-        unnamed = [n for n in weights if n in plan.loads and n not in follows]
-        for path, (old, new, _) in tokens.items():
-            followers = [n for n in self.placements if follows[n] == path]
-            for rows in _row_counts(old, new, map(self.placements.get, followers)):
-                _refuse_look_alikes(cast(Any, unnamed), rows, path, plan)
+                self._sort(node, plan, changes.get(path or ""))
+        weights = set(reachable(live.root, optimizers, unfolded=match.unfolded))
+        unnamed = [n for n in plan.loads if n in weights and n not in follows]
+        for path, change in changes.items():
+            followers = [
+                one for n, one in self.placements.items() if follows[n] == path
+            ]
+            _refuse_rows_left_behind(unnamed, change, followers, plan)
+        by_position = [n for n in self.placements if not follows[n]]
+        named = {change.path for change in changes.values()}
+        for change in token_rows.of_skipped_lookups(live, match, file):
+            if change.path not in named and not change.layer.invert:
+                _refuse_rows_left_behind(by_position, change, [], plan)
+        self._refuse_other_bins(by_position, plan)
         grown = list(self.placements)
         for optimizer in optimizers:
             for (name, weight), slot in optimizer.slots.items():
                 if weight in self.placements and slot in plan.loads:
                     self._sort_slot(name, cast(Any, weight), cast(Any, slot), plan)
-        by_id = {
-            id(getattr(live.objects[n], "_value", n)): self.placements[n] for n in grown
-        }
-        for state in live.states.values():
-            if isinstance(state, OptimizerState):
-                state.grown = by_id
+        self._start_torch_warm(follows, plan)
         return grown
 
-    def _tokens(self, node: Node, plan: Plan) -> tuple[Tokens, Tokens, Any]:
-        """A lookup's tokens in the file, its tokens in the root, and the layer that holds those."""
-        layer = vocabularies.lookup_in(self._live.objects[node])
-        new, partners = vocabularies.of_lookup(layer), plan.match.partners
-        saved = [
-            theirs
-            for state in filter(self._live.states.__contains__, reachable(node))
-            for theirs in partners.get(state, ())
-        ]
-        found = (
-            (vocabularies.in_file(Stored(self._file, one), layer), one) for one in saved
-        )
-        old, theirs = next((both for both in found if both[0]), (None, node))
-        if not (new.listed and old and old.listed):
-            where = self._file.name if new.listed else "the root"
-            raise ArgumentError(
-                f"grow has rows follow {paths.quoted(node.path)}, but {where} has no "
-                "vocabulary for that layer."
-            )
-        old = old._replace(reserved=theirs.facts.get("reserved", old.reserved))
-        if old.reserved not in (None, new.reserved):
-            raise ArgumentError(
-                f"{paths.quoted(node.path)} has {new.reserved} mask and out-of-vocabulary "
-                f"rows, and {old.reserved} in the file. grow cannot tell which is which."
-            )
-        return old, new, layer
+    def _named(
+        self, plan: Plan, optimizers: Collection[Node]
+    ) -> dict[VariableNode, str | None]:
+        """Each weight that a rule names, with the path of any lookup that it follows."""
+        found: dict[Node, str | None] = {}
+        # A rule with tokens comes last, and so holds where both kinds name a weight.
+        for selector, path in sorted(
+            self._rules.items(), key=lambda rule: bool(rule[1])
+        ):
+            for top in lookup.skipped(self._live.root, [selector], "the root", "grow"):
+                under = reachable(top, optimizers, unfolded=plan.match.unfolded)
+                found |= dict.fromkeys(under, path)
+        return {node: found[node] for node in plan.loads if node in found}
 
-    def _sort(
-        self, node: VariableNode, plan: Plan, tokens: tuple[Tokens, Tokens, Any] | None
-    ) -> None:
+    def _refuse_other_bins(self, weights: Iterable[VariableNode], plan: Plan) -> None:
+        bins = token_rows.hashed_sizes(self._live)
+        for node in weights:
+            rows = self.placements[node].axes[0]
+            if (
+                node.name == "embeddings"
+                and not rows.is_unchanged
+                and rows.new_size in bins
+            ):
+                plan.mismatched[node] = (
+                    f"has {rows.old_size} rows in the file, and hashing into {rows.new_size} "
+                    "gives each token another"
+                )
+
+    def _start_torch_warm(self, named: Iterable[VariableNode], plan: Plan) -> None:
+        """An optimizer keeps its rate. Under a scheduler, both start afresh, as in Keras."""
+        live = self._live
+        by_id = {id(getattr(live.objects[n], "_value", n)): n for n in named}
+        for node, state in live.states.items():
+            if not isinstance(state, OptimizerState) or by_id.keys().isdisjoint(
+                map(id, state.trained)
+            ):
+                continue
+            state.keeps_rates = True
+            state.grown = {
+                k: self.placements[n] for k, n in by_id.items() if n in self.placements
+            }
+            for ours in (n for both in live.inseparable if node in both for n in both):
+                plan.leave_out([ours, *plan.match.partners.get(ours, ())])
+
+    def _sort(self, node: VariableNode, plan: Plan, change: Change | None) -> None:
         try:
-            found = self._placement(node, plan, tokens)
-        except _MisfitError as error:
+            found = self._placement(node, plan, change)
+        except CannotGrowError as error:
             plan.mismatched[node] = str(error)
             return
         if not all(axis.is_unchanged for axis in found.axes):
             self._accept(node, found, node, plan)
 
     def _placement(
-        self, node: VariableNode, plan: Plan, tokens: tuple[Tokens, Tokens, Any] | None
+        self, node: VariableNode, plan: Plan, change: Change | None
     ) -> Placement:
         old, new = _shapes(node, plan)
         misfit = f"is {old} in the file, {new} here"
         if len(old) != len(new) or len({one.shape for one in plan.loads[node]}) > 1:
-            raise _MisfitError(misfit)
+            raise CannotGrowError(misfit)
+        leaf = self._live.objects[node]
+        if (
+            old != new
+            and type(leaf) is ArrayLeaf
+            and not leaf.handler.has_values(leaf.array)
+        ):
+            raise CannotGrowError(
+                f"{misfit}, and has no values for the new part to start from"
+            )
         layer = next((self._live.objects.get(n) for n in ancestors(node)), None)
-        at = _token_axis(layer, old, new, *tokens) if tokens else None
+        of_tokens = dict(filter(None, [change and change.axis_of(layer, old, new)]))
         axes = []
         for number, sizes in enumerate(zip(old, new, strict=True)):
-            if tokens and number == at:
-                listed = tokens[0].listed, tokens[1].listed
-                axes.append(growth.by_token(*listed, tokens[1].reserved or 0, sizes))
-            elif sizes[0] > sizes[1]:
-                raise _MisfitError(f"{misfit}, and grow cannot make it smaller")
-            else:
-                axes.append(Axis.leading(*sizes))
+            if number not in of_tokens and sizes[0] > sizes[1]:
+                raise CannotGrowError(f"{misfit}, and grow cannot make it smaller")
+            axes.append(of_tokens.get(number) or Axis.leading(*sizes))
             blocks = blocks_of(layer, node.name, number, len(new))
             if blocks and not axes[-1].is_unchanged:
-                raise _MisfitError(f"{misfit}, and cannot grow along its {blocks}")
+                raise CannotGrowError(f"{misfit}, and cannot grow along its {blocks}")
         return Placement(tuple(axes))
 
     def _sort_slot(
@@ -203,63 +202,23 @@ def _shapes(node: VariableNode, plan: Plan) -> tuple[Shape, Shape]:
     return cast(Shape, plan.loads[node][0].shape), cast(Shape, node.shape)
 
 
-def _row_counts(old: Tokens, new: Tokens, followers: Iterable[Any]) -> set[int]:
-    """The sizes that an axis of tokens can have on both sides, if any token has moved."""
-    if all(was == now for was, now in zip(old.listed, new.listed, strict=False)):
-        return set()
-    moved = [axis for one in followers for axis in one.axes if not axis.is_unchanged]
-    counts = {axis.new_size for axis in moved if axis.old_size == axis.new_size}
-    if len(old.listed) == len(new.listed):
-        counts.add((new.reserved or 0) + len(new.listed))
-    return counts
-
-
-def _refuse_look_alikes(
-    weights: Iterable[VariableNode], rows: int, path: str, plan: Plan
+def _refuse_rows_left_behind(
+    weights: Iterable[VariableNode],
+    change: Change,
+    followers: Iterable[Placement],
+    plan: Plan,
 ) -> None:
-    """A layer over the same tokens that nobody named would fit, with its rows in the old order."""
+    """A layer over the same tokens would fit, with its rows in the old order."""
+    sizes = change.sizes_of_rows(followers) if change.has_moved else set()
     for node in weights:
-        if rows in (node.shape or ()):
-            plan.mismatched.setdefault(
-                node,
-                f"has an axis of {rows}, as the tokens do, which have moved. In grow, map it "
-                f"to {paths.quoted(path)} if that axis is theirs, or else to None",
+        old, new = _shapes(node, plan)
+        if node not in plan.mismatched and sizes.intersection(
+            zip(old or (), new or (), strict=False)
+        ):
+            plan.mismatched[node] = (
+                f"is {new}, and so may have a row for each token of {paths.quoted(change.path)}, "
+                "which have moved. If so, map it to that layer in grow, or else to None"
             )
-
-
-def _token_axis(
-    layer: Any, old: Shape, new: Shape, was: Tokens, now: Tokens, lookup_layer: Any
-) -> int | None:
-    """The axis that has a row for each token. None for a bias that has none."""
-    reserved = now.reserved or 0
-    counts = reserved + len(was.listed), reserved + len(now.listed)
-    spare = {
-        axis: (old[axis] - counts[0], new[axis] - counts[1]) for axis in range(len(new))
-    }
-    fitting = [axis for axis in spare if min(spare[axis]) >= 0]
-    is_a_table = "Embedding" in layers.keras_classes(type(layer)) or is_instance(
-        layer, "torch", "nn.Embedding"
-    )
-    if is_a_table and len(new) == 2 and counts[1] <= max(new):
-        tiers = [[axis for axis in fitting if axis == 0]]
-    else:
-        tiers = [
-            [axis for axis in fitting if spare[axis] == (0, 0)],
-            [axis for axis in fitting if new[axis] == lookup_layer.max_tokens],
-            [axis for axis in fitting if old[axis] != new[axis]],
-        ]
-    found = next(filter(None, tiers), [])
-    sizes = f"the vocabulary has {counts[0]} rows in the file, {counts[1]} here"
-    if found[1:]:
-        raise _MisfitError(
-            f"is {new}, and {sizes}: either axis could be that of the tokens"
-        )
-    if not found and len(new) > 1:
-        raise _MisfitError(f"is {old} in the file, {new} here, but {sizes}")
-    # A file may not say how many rows were reserved.
-    if found and was.reserved is None and spare[found[0]][0] > 0 == spare[found[0]][1]:
-        raise _MisfitError(f"is {old} in the file, but {sizes}")
-    return found[0] if found else None
 
 
 class _GrownFile(WeightsFile):

@@ -8,7 +8,7 @@ from ckptstructs.adapters.keras import feature_space, frozen, layers, listed, op
 from ckptstructs.adapters.keras.layer_nodes import LAYERS
 from ckptstructs.adapters.keras.optimizer_nodes import OPTIMIZERS
 from ckptstructs.adapters.keras.variables import transfer_for
-from ckptstructs.checkpoint import building, growing
+from ckptstructs.checkpoint import building, token_rows
 from ckptstructs.checkpoint.blanks import Blanks
 from ckptstructs.checkpoint.options import LoadOptions
 from ckptstructs.formats.weights_file import FileGraph, WeightsFile
@@ -51,7 +51,9 @@ def prepare(
         classes = {type(layer).__name__ for layer in live.objects_of(LAYERS)}
         known = {*classes, *layers.built_in_names()} if classes else ()
         saved = file.graph(known, options.subtree)
-        transfer = transfer_for(live.variables(), options.session)
+        transfer = transfer_for(
+            live.variables(), options.session, leaves_blanks=bool(blanks)
+        )
         _describe_as_the_file_does(live, saved)
         unbuilt = [
             n for n in live.of(OPTIMIZERS) if not optimizers.is_built(live.objects[n])
@@ -98,7 +100,7 @@ def _match(
     live: Walk, saved: FileGraph, options: LoadOptions, *, must_match: bool
 ) -> Match:
     skipped = lookup.expand(options.skip, live.root, saved.root, must_match=must_match)
-    skipped += growing.lookups(options.grow, live)
+    skipped += token_rows.kept_lookups(options.grow, live)
     return Match(
         live.root,
         saved.root,

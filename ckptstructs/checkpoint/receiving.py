@@ -25,7 +25,7 @@ class Load(NamedTuple):
 
 
 class Batch:
-    """As many variables as may get their values at once."""
+    """Variables that get their values together, in a bounded amount of memory."""
 
     def __init__(
         self, loads: list[Load], file: WeightsFile, transfer: Transfer

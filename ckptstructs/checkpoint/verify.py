@@ -80,15 +80,13 @@ class Verification:
                 if leaf.slot:
                     leaves[node] = leaf
         sharers: dict[Hashable, dict[Node, Any]] = defaultdict(dict)
-        for held_back in live.nodes if leaves else ():
-            is_variable = type(held_back) is VariableNode
+        for sharer in live.nodes if leaves else ():
+            is_variable = type(sharer) is VariableNode
             array = (
-                getattr(live.objects[held_back], "_value", None)
-                if is_variable
-                else None
+                getattr(live.objects[sharer], "_value", None) if is_variable else None
             )
             if isinstance(handler := handler_for(array), ArrayHandler):
-                sharers[handler.memory(array)][held_back] = array
+                sharers[handler.memory(array)][sharer] = array
 
         def can_fill(leaf: ArrayLeaf) -> bool:
             holder = leaf.slot and leaf.slot.holder

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
+from ckptstructs.adapters.imported import is_instance
 from ckptstructs.adapters.keras import frozen
 from ckptstructs.adapters.keras.optimizer_nodes import OPTIMIZERS
 from ckptstructs.errors import CheckpointError, shortened
@@ -11,6 +12,7 @@ from ckptstructs.graph import dtypes
 from ckptstructs.graph.dtypes import Sort
 from ckptstructs.graph.nodes import DataNode, FoldedNode, Node, VariableNode
 from ckptstructs.graph.roles import Role
+from ckptstructs.graph.traversal import reachable
 from ckptstructs.live.leaves import Arrays
 from ckptstructs.live.transfer import Transfer
 from ckptstructs.live.walk import Walk
@@ -95,21 +97,33 @@ class Floats(NamedTuple):
     lengths: dict[str, int]
 
 
+def float_arrays(live: Walk) -> list[VariableNode]:
+    """The float arrays in the root's own structures, but for those of Flax's metrics."""
+    metrics = [
+        n for n in live.holders if is_instance(live.objects[n], "flax.nnx", "Metric")
+    ]
+    scores = {inner for metric in metrics for inner in reachable(metric)}
+    return [
+        node
+        for node in live.nodes
+        if isinstance(node, VariableNode)
+        and isinstance(node.parent, DataNode)
+        and (node.role is Role.ARRAY or live.objects[node].trainable)
+        and node.dtype.sort in _FLOATS
+        and node not in scores
+    ]
+
+
 def floats_in(
     live: Walk, keys: Iterable[tuple[Node, str]], at_hand: Mapping[Node, Arrays]
 ) -> Floats:
     found, trained = Floats({}, {}, {}), set(frozen.trained(live))
+    arrays = set(float_arrays(live))
     for node, key in keys:
         if node in trained:
             found.weights[key] = node.path
-        elif isinstance(node, VariableNode):
-            is_array = node.role is Role.ARRAY or live.objects[node].trainable
-            if (
-                is_array
-                and node.dtype.sort in _FLOATS
-                and isinstance(node.parent, DataNode)
-            ):
-                found.arrays[key] = node.path
+        elif node in arrays:
+            found.arrays[key] = node.path
         elif isinstance(node, FoldedNode) and node.has_arrays and not node.resizes:
             for suffix, array in at_hand[node].items():
                 if dtypes.of_array(array).sort in _FLOATS:

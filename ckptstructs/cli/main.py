@@ -39,8 +39,8 @@ def tolerance(text: str) -> float:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="ckptstructs",
-        description="Works on TensorFlow checkpoints, Keras's .h5 and .keras files and "
-        "safetensors, without the model's code.",
+        description="Works on TensorFlow checkpoints, Keras's .h5 and .keras files, "
+        "safetensors, .npz and the files of torch.save, without the model's code.",
         epilog="Exits with 0 for fine or the same, 1 for different or damaged, and 2 "
         "for a wrong call or no such file.",
     )

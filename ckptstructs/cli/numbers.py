@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator
 from typing import Any, TypeGuard
 
@@ -10,13 +11,18 @@ import numpy as np
 
 from ckptstructs.formats.catalog import Tensor
 from ckptstructs.formats.weights_file import WeightsFile
-from ckptstructs.graph.dtypes import Array, Sort
+from ckptstructs.graph.dtypes import STRING, Array, Sort
+from ckptstructs.graph.nodes import DESCRIPTION
 
 _PIECE = 1 << 20
+_LAYOUT = re.compile(rb'"sharded":(true|false),(?="key":)')
 
 
 def read(file: WeightsFile, tensor: Tensor) -> Array | None:
     """The values, or None for the opaque state of something like an iterator."""
+    if tensor.key.endswith(DESCRIPTION) and tensor.dtype is STRING:
+        # How an array was laid out among processes is no part of its value.
+        return np.array(_LAYOUT.sub(b"", file.read_text(tensor.key)), object)
     if tensor.dtype.sort is not Sort.OPAQUE:
         return file.read(tensor.key)
     file.check([tensor.key])

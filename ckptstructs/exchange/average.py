@@ -61,7 +61,7 @@ def average(
         raise ArgumentError("There are no files to average.")
     with contextlib.ExitStack() as stack:
         sources = [_Source(stack.enter_context(opened(path, step))) for path in paths]
-        location = copying.place_to_write(destination, (s.file for s in sources))
+        location = copying.location_to_write(destination, (s.file for s in sources))
         last = sources[-1]
         _leave_buffers_to_the_last(sources)
         for source in sources[:-1]:

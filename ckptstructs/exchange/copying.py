@@ -51,7 +51,9 @@ class Copied(NamedTuple):
     left_out: dict[str, str]
 
 
-def place_to_write(destination: PathLike, sources: Iterable[WeightsFile]) -> Location:
+def location_to_write(
+    destination: PathLike, sources: Iterable[WeightsFile]
+) -> Location:
     location = locations.resolve(destination)
     store = locations.store_of(location)
     if is_safetensors(location):
@@ -279,7 +281,7 @@ def convert(
     step: Step = None,
 ) -> Copied:
     with opened(source, step) as file:
-        location = place_to_write(destination, [file])
+        location = location_to_write(destination, [file])
         file.check_whole()
         return copy(
             file,

@@ -20,7 +20,7 @@ def entry_name(*path: str) -> str:
 
 
 def path_of(name: str, contents: Iterable[str]) -> list[str]:
-    """The other way round. A name that was cut short is sought among the `contents`."""
+    """Undoes `entry_name`. A name that was cut short is sought among the `contents`."""
     if "--" in name:
         known = (path for key in contents for path in ([key], key.split("/")))
         return next((path for path in known if entry_name(*path) == name), [name])

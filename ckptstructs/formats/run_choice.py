@@ -34,7 +34,7 @@ from ckptstructs.storage.store import retried
 Step = int | Literal["best"] | None
 # Does something with an open step, and changes nothing if that proves to be damaged.
 Use = Callable[[Reader, Record], object]
-# The same, as one process of a rendezvous.
+# A `Use` that is one process of a rendezvous.
 SharedUse = Callable[[Reader, Record, Rendezvous], object]
 
 

@@ -24,7 +24,7 @@ class FileGraph(NamedTuple):
 
     Attributes:
         generation: The Keras that ckptstructs wrote it on. None for other writers.
-        version: That of our format, or 0 for other writers.
+        version: The version of our format, or 0 for other writers.
         has_loose_slots: Whether it has optimizer state that it ties to no variable.
         holds_text: Whether its format could hold a vocabulary or nested state.
     """
@@ -60,7 +60,7 @@ class FileGraph(NamedTuple):
 
 
 class Described(Protocol):
-    """As much of a file as its object graph can be read from."""
+    """The part of a file's interface that reading its object graph takes."""
 
     @property
     def name(self) -> str: ...

@@ -62,7 +62,7 @@ class DType:
 
 @dataclasses.dataclass(frozen=True)
 class Spec:
-    """What a tensor is, apart from its values. Those of a file are shared by their like."""
+    """What a tensor is, apart from its values. A file's like tensors share one."""
 
     dtype: DType
     shape: Shape

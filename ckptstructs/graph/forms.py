@@ -15,7 +15,7 @@ SEQUENCES = frozenset({"list", "tuple", "deque", "Size"})
 # A member that the file does not hold: a function or the like, or one that was skipped.
 SETTING: Form = {"type": "setting"}
 SKIPPED: Form = {"type": "skipped"}
-# That of a structure whose class, and the types of whose keys, were not recorded.
+# The form of a structure whose class, and the types of whose keys, were not recorded.
 UNTYPED: Form = {"type": "untyped"}
 
 

@@ -22,7 +22,7 @@ MAX_DEPTH = 200
 MAX_NODES = 1_000_000
 # The suffix of the JSON that describes nested Python state, among the keys of its arrays.
 DESCRIPTION = "-json"
-# That of the one tensor which its many small arrays share.
+# The suffix of the one tensor that the many small arrays of such state share.
 PACKED = "-packed"
 _SYMMETRIC = {"Add", "Average", "Maximum", "Minimum", "Multiply"}
 _SYMMETRIC_OF_KERAS_2 = {
@@ -160,10 +160,10 @@ class StoredNode(LeafNode):
 
     Attributes:
         keys: The keys of its tensors, by suffix. A variable has the one suffix "".
-        spec: That of the tensor with the suffix "", if there is one.
+        spec: The type and shape of the tensor with the suffix "", if there is one.
         full_name: The variable's name when it was saved, with its layers' names.
         describe: For nested state, what reads its description.
-        specs: For nested state, those of the file's tensors, by key.
+        specs: For nested state, the specs of the file's tensors, by key.
         by_class: For a kernel of Keras 1, what it is to a layer of some class and data format.
     """
 

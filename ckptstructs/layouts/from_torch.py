@@ -172,7 +172,7 @@ class FromTorch(WeightsFile):
     def make_graph(self, layer_classes: Collection[str]) -> FileGraph:
         root = LayerNode()
         for path in self._sources:
-            trees.grow(root, paths.split(path), trees.stored(path, self.tensors), ())
+            trees.insert(root, paths.split(path), trees.stored(path, self.tensors), ())
         for name in reversed(self._unused):
             # Apart, so that nothing of the model can be taken for it.
             holder = root.children.setdefault(torch_names.UNPAIRED, Node())

@@ -18,7 +18,7 @@ class ToTorch:
     `read` gives a weight by its path in the layout, and `dtype_of` has the type of each.
 
     Attributes:
-        specs: Those of the tensors that these weights make, with duplicates and constants.
+        specs: The specs of the tensors that these weights make, with duplicates and constants.
         incomplete: The keys of which they make just a part.
     """
 

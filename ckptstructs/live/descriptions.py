@@ -109,8 +109,8 @@ class Encoder:
         try:
             return handler_for(value).describe(value, self, at)
         except UnsavableError as error:
-            if at and not error.names_its_place:
-                error.args, error.names_its_place = (
+            if at and not error.names_its_path:
+                error.args, error.names_its_path = (
                     (f"{error} at {path_of(at)[1:]}",),
                     True,
                 )

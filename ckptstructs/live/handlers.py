@@ -36,7 +36,7 @@ class Content(NamedTuple):
 class UnsavableError(CheckpointError):
     """State holds something that only pickling could save."""
 
-    names_its_place = False
+    names_its_path = False
 
 
 class DoesNotFitError(CheckpointError):

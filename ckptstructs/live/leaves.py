@@ -88,7 +88,7 @@ class Variables(Handler):
 
 
 class ArrayLeaf:
-    """A bare array, with as much of a variable's face as a backend needs.
+    """A bare array, with the attributes of a variable that a backend needs.
 
     Attributes:
         slot: Where a load can put a new array, or None if it must fill this very one.

@@ -27,7 +27,7 @@ class ShardedBackend(Backend):
 
     @abc.abstractmethod
     def read_regions(self, variable: Any, wanted: Sequence[Region]) -> list[Array]:
-        """Some of its share."""
+        """Reads some regions of this process's share of a variable."""
 
     @abc.abstractmethod
     def receive_share(self, variable: Any) -> Incoming:
@@ -42,7 +42,7 @@ class ShardedBackend(Backend):
         return shards == math.prod(variable._shape)
 
     def joined(self, variable: Any, shards: Sequence[Region], box: Region) -> Array:
-        """These regions, in their places in a box that is otherwise zero."""
+        """Reads regions into an array for `box`, which is zero elsewhere."""
         if list(shards) == [box]:
             return self.read_regions(variable, shards)[0]
         array = np.zeros(regions.shape_of(box), dtypes.named(variable._dtype).numpy)

@@ -1,4 +1,4 @@
-"""The places in the root's own structures, and how a load puts new values there.
+"""The slots of the root's own structures, and how a load puts new values there.
 
 A structure that cannot change is rebuilt in its parent. Changes are gathered and then made
 from the bottom up, so a tuple is rebuilt once, however many of its members are new.
@@ -27,7 +27,7 @@ class Attribute:
 
 
 class Editable(Protocol):
-    """As much of a structure's handler as it takes to change its members."""
+    """The methods of a structure's handler that change its members."""
 
     def members(self, value: Any) -> Members: ...
 

@@ -50,6 +50,12 @@ class Transfer:
             arrays.update(zip(positions, backend.read(some), strict=True))
         return [arrays[index] for index in range(len(variables))]
 
+    def local_shards(self, variable: Any) -> list[Array]:
+        """The parts of a variable that this process holds."""
+        if backend := self.sharded(variable):
+            return backend.read_regions(variable, list(backend.share(variable)))
+        return self.read([variable])
+
     def receive(self, variables: Sequence[Any], specs: Sequence[Spec]) -> Incoming:
         arrays: dict[int, Array] = {}
         parts = []

@@ -119,9 +119,8 @@ class Walk:
 
     def _add_fit(self, root: FitRoot) -> None:
         holder = self.attach(self.root, FIT, object())
-        if (
-            not self.is_loading
-        ):  # A load that does not ask for any of it passes it over.
+        # A load that does not ask for any of it passes it over.
+        if not self.is_loading:
             holder.role = Role.FIT
         for name, state in root.states.items():
             self.attach(holder, name, state).role = Role.FIT

@@ -225,18 +225,19 @@ def _of_growth(plan: Plan) -> Iterator[str]:
     parts = [n.parent if isinstance(n.parent, LayerNode) else n for n in larger]
     listed = [quoted(path) for path in dict.fromkeys(n.path for n in parts)]
     more = ", ..." if listed[_MOST_SUGGESTED:] else ""
-    if listed:
-        yield (
-            f"If that has grown, pass grow=[{', '.join(listed[:_MOST_SUGGESTED])}{more}], "
-            "and the old values lead."
-        )
     vocabularies = [n for n in plan.states if n.role in (Role.GIVEN, Role.LEARNED)]
     vocabularies += [n for n in plan.mismatched if "tokens in" in plan.mismatched[n]]
     for node in vocabularies[-1:] if plan.mismatched else ():
         if (layer := node.parent) and node.name in ("vocabulary", HOOKS):
             ids = quoted(layer.path.removesuffix("/_lookup_layer"))
-            table = listed[0] if listed else "its table"
-            yield f"To have rows follow a new vocabulary, pass grow={{{table}: {ids}}}."
+            tables = listed[:_MOST_SUGGESTED] or ["its table"]
+            rules = ", ".join(f"{table}: {ids}" for table in tables)
+            yield f"To have rows follow a new vocabulary, pass grow={{{rules}}}."
+    if listed:
+        yield (
+            f"If that has grown, pass grow=[{', '.join(listed[:_MOST_SUGGESTED])}{more}]. "
+            "The old values lead, so old classes and tokens must keep their numbers."
+        )
 
 
 def _rename(

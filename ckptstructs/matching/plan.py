@@ -47,6 +47,7 @@ class Plan:
         unbuilt: The layers that must be built before their weights can be loaded.
         expected: Saved tensors that are ignored, and the number that each should equal.
         grown: The weights that take just some of their values from the file.
+        may_grow: All that `grow` names. They make a warm start, even if none has grown.
         bases: Live variables that the file left out as frozen, and what they should be.
         other_bases: Those among them that are something else.
         beyond_format: Live leaves that keep their values, as the format cannot hold them.
@@ -82,6 +83,7 @@ class Plan:
             )
         self._in_play = {*self.active, *saved}
         self._sort_pairs(is_old_file)
+        self.may_grow: Collection[Node] = ()
         self.grown = find_grown(self)
         self.other_bases = find_other_bases(self.bases)
         self._by_hooks = [node for node in match.by_hooks if node in self._in_play]
@@ -211,7 +213,7 @@ class Plan:
     def _is_at_its_start(self) -> Callable[[Node], bool]:
         """Makes a test of whether a weight keeps any of its first values."""
         others = {*self.bases, *self._by_hooks}.difference(self.other_bases)
-        whole = self.loads.keys() - set(self.grown)
+        whole = self.loads.keys() - set(self.may_grow)
         return lambda weight: weight not in whole and weight not in others
 
     def leave_out(self, nodes: Iterable[Node]) -> None:

@@ -38,9 +38,8 @@ def of_a_longer_table(source: Source, have: int, want: int) -> list[Source]:
 
 def _effect(shape: Shape, order: tuple[int, ...]) -> tuple[object, ...]:
     """A key that is equal for two transposes which move the values alike."""
-    runs: list[
-        list[int]
-    ] = []  # Of axes that stay together: their size and their stride.
+    # The size and the stride of each run of axes that stay together.
+    runs: list[list[int]] = []
     for axis in order:
         size, stride = shape[axis], math.prod(shape[axis + 1 :])
         if size > 1 and runs and runs[-1][1] == size * stride:

@@ -2,27 +2,32 @@
 
 A trainable weight must be finite. So must a float array in the root's own structures, but
 it may hold infinity on purpose, as a mask does, or be a log. So such an array is exempt for
-good if it is not finite when it is first saved, or if it or its list has grown.
+good if it or its list has grown, or if it is not finite when it is first saved. But the first
+step counts as faulty if it has NaN in an array that was finite when the run began.
 """
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 
-from ckptstructs.checkpoint.watching import Floats
+from ckptstructs.checkpoint.watching import Floats, float_arrays
 from ckptstructs.errors import CheckpointError
 from ckptstructs.formats.bundle.writer import Tensor
 from ckptstructs.formats.run_records import Record
 from ckptstructs.formats.weights_file import WeightsFile
 from ckptstructs.graph.dtypes import Array
+from ckptstructs.live.leaves import ArrayLeaf
+from ckptstructs.live.transfer import Transfer
+from ckptstructs.live.walk import Walk
 
 _VALUES_AT_ONCE = 1 << 18
-# The key, the path and the shape of a tensor that is not finite.
-Suspect = tuple[str, str, Any]
+# Of a tensor that is not finite: its key, its path, its shape, and whether it has NaN now
+# though it began finite.
+Suspect = tuple[str, str, Any, bool]
 
 
 def is_finite(array: Array) -> bool:
@@ -30,15 +35,33 @@ def is_finite(array: Array) -> bool:
     return all(np.isfinite(flat[n : n + _VALUES_AT_ONCE]).all() for n in starts)
 
 
-def suspects_among(tensors: Iterable[Tensor], floats: Floats) -> list[Suspect]:
-    """A weight has no shape here, since it always counts."""
-    return [
-        (key, path, None if key in floats.weights else part[1] if part else array.shape)
-        for key, dtype, array, part in tensors
-        if (path := floats.weights.get(key, floats.arrays.get(key))) is not None
-        and dtype.is_number
-        and not is_finite(array)
+def finite_arrays(live: Walk) -> dict[str, Any]:
+    """The shape of each float array in the root's own structures that is finite now, by path."""
+    nodes = [
+        node
+        for node in float_arrays(live)
+        if type(leaf := live.objects[node]) is ArrayLeaf
+        and leaf.handler.has_values(leaf.array)
     ]
+    transfer, found = Transfer(), {}
+    for node in nodes:
+        # JAX may have been given the array for good. Then nothing is known of it.
+        with contextlib.suppress(RuntimeError):
+            if all(map(is_finite, transfer.local_shards(live.objects[node]))):
+                found[node.path] = node.shape
+    return found
+
+
+def suspects_among(
+    tensors: Iterable[Tensor], floats: Floats, at_start: Mapping[str, Any]
+) -> Iterator[Suspect]:
+    """`at_start` is what `finite_arrays` gave. A weight has no shape here: it always counts."""
+    for key, dtype, array, part in tensors:
+        path = floats.weights.get(key, floats.arrays.get(key))
+        if path is not None and dtype.is_number and not is_finite(array):
+            shape = part[1] if part else array.shape
+            is_spoiled = at_start.get(path) == shape and bool(np.isnan(array).any())
+            yield key, path, None if key in floats.weights else shape, is_spoiled
 
 
 def judge(
@@ -56,8 +79,8 @@ def judge(
     lengths = noted.get("lengths", {})
     exempt |= {path for path, n in floats.lengths.items() if lengths.get(path, n) != n}
     faulty = []
-    for key, path, shape in itertools.chain(*everyones):
-        if shape is None:
+    for key, path, shape, is_spoiled in itertools.chain(*everyones):
+        if shape is None or (is_spoiled and not open_earlier):
             faulty.append(path)
         elif not exempt.isdisjoint(_prefixes(path)):
             continue
@@ -66,9 +89,8 @@ def judge(
         else:
             exempt.add(path)
     guard = {"exempt": sorted(exempt), "lengths": floats.lengths}
-    return list(dict.fromkeys(faulty)), {
-        "guard": guard
-    } if exempt or floats.lengths else {}
+    noted = {"guard": guard} if exempt or floats.lengths else {}
+    return list(dict.fromkeys(faulty)), noted
 
 
 def _prefixes(path: str) -> list[str]:

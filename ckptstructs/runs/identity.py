@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from ckptstructs import __version__, errors
 from ckptstructs.adapters import workers
+from ckptstructs.adapters.jax import settings as optax_settings
 from ckptstructs.adapters.keras import settings as keras_settings
 from ckptstructs.adapters.keras.classes import is_optimizer as is_of_keras
 from ckptstructs.adapters.keras.optimizer_nodes import OPTIMIZERS
@@ -76,22 +77,17 @@ class Identity:
 
     def look_at(self, live: Walk) -> None:
         """Notes the root's optimizers and schedulers, and the settings of those that are new."""
-        held = {
-            n.path: live.objects[n] for n in live.of(OPTIMIZERS) + live.of(TRAINERS)
-        }
+        nodes = [*live.of(OPTIMIZERS), *live.of(TRAINERS), *live.holders]
         self._trainers = {
-            path: value
-            for path, value in held.items()
-            if is_of_keras(value)
+            node.path: value
+            for node in nodes
+            if is_of_keras(value := live.objects[node])
             or torch_settings.is_optimizer(value)
             or torch_settings.is_scheduler(value)
+            or optax_settings.is_optimizer(value)
         }
         for path, trainer in self._trainers.items():
-            made_with = (
-                keras_settings.of_optimizer
-                if is_of_keras(trainer)
-                else torch_settings.made_with
-            )(trainer)
+            made_with = _settings_of(trainer, at_start=True)
             # A loop that replaces one as it goes is run again with the first.
             if self.made_with.get(path, {}).get("class") != made_with["class"]:
                 self.made_with[path] = made_with
@@ -99,10 +95,8 @@ class Identity:
     def present(self) -> dict[str, Any]:
         """The settings of each optimizer and scheduler, as training has left them."""
         return {
-            path: keras_settings.of_optimizer(trainer)
-            if is_of_keras(trainer)
-            else torch_settings.present(trainer)
-            for path, trainer in self._trainers.items()
+            path: _settings_of(one, at_start=False)
+            for path, one in self._trainers.items()
         }
 
     def to_record(self, live: Walk) -> Settings:
@@ -147,9 +141,8 @@ class Identity:
                 found += self._of_trainer(path, theirs)
         found = [one for one in found if not _is_skipped(one.path, skip)]
         names = ["loss", "loss_weights"]
-        if (
-            theirs.get("process") == _process()
-        ):  # Each process has its share of the data.
+        # Each process has its share of the data.
+        if theirs.get("process") == _process():
             names += ["batches", "data"]
         ours = {name: self.of_fit[name] for name in names if name in self.of_fit}
         layers = theirs.get("layers", {}), self.of_fit.get("layers", {})
@@ -192,7 +185,7 @@ class Identity:
         # With no record of a trainer, any of its settings may be new.
         unknown = [p for p in changed if p not in theirs.get("optimizers", {})]
         changed |= {path: ["learning_rate"] for path in unknown}
-        kept = [*skip, *self._new_settings_of_keras(file, changed)]
+        kept = [*skip, *self._new_settings_in_variables(file, changed)]
         try:
             load(kept, False)
         except MismatchError as error:
@@ -213,12 +206,17 @@ class Identity:
         for path in filter(recorded.__contains__, paths):
             self.made_with[path] = {**self.made_with[path], **recorded[path]}
 
-    def _new_settings_of_keras(
+    def _new_settings_in_variables(
         self, file: WeightsFile, changed: dict[str, list[str]]
     ) -> Iterator[str]:
-        """The paths of those that are variables, which a load would overwrite."""
+        """The paths of the new settings that are variables, which a load would overwrite."""
         saved = file.graph().root
         for path, names in changed.items():
+            if optax_settings.is_optimizer(self._trainers[path]):
+                known = filter(self.made_with[path].__contains__, names)
+                yield from (
+                    f"{path}/{optax_settings.SETTINGS}/{name}" for name in known
+                )
             if not is_of_keras(self._trainers[path]) or not lookup.find(saved, path):
                 continue
             for name in dict.fromkeys(["learning_rate"] if "class" in names else names):
@@ -265,6 +263,16 @@ class Identity:
                 trainers[p]: _at(now, [p, torch_settings.POSITION]) for p in own
             }
             torch_settings.put_new_settings_back(optimizer, positions, is_unchanged)
+
+
+def _settings_of(trainer: Any, *, at_start: bool) -> dict[str, Any]:
+    if is_of_keras(trainer):
+        return keras_settings.of_optimizer(trainer)
+    library = optax_settings if optax_settings.is_optimizer(trainer) else torch_settings
+    found: dict[str, Any] = (library.made_with if at_start else library.present)(
+        trainer
+    )
+    return found
 
 
 def several_fits_error(folder: Folder) -> CheckpointError:

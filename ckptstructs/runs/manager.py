@@ -17,6 +17,7 @@ from ckptstructs.graph.lookup import Selector
 from ckptstructs.live.plain import require_loadable
 from ckptstructs.live.walk import Walk
 from ckptstructs.matching.match import Rename
+from ckptstructs.runs import finiteness
 from ckptstructs.runs.arguments import (
     as_json,
     require_monitor,
@@ -46,7 +47,8 @@ class CheckpointManager:
         directory: The folder, or an fsspec URL. It is made at the first save.
         config: Any JSON value that tells this run from another, such as its hyperparameters.
         resume: What to do with the run that the folder holds. `"same"` resumes it, and raises
-            if its `config` or the settings of a torch optimizer or scheduler differ.
+            if its `config` differs, or the settings of a torch optimizer, a scheduler or
+            optax's `inject_hyperparams`.
             `"always"` goes on from it with the new settings. `"never"` moves it to
             `set-aside`, at the first `restore` or `save`.
         keep: How many of the newest steps to keep, or None for all. By default, as many
@@ -83,6 +85,7 @@ class CheckpointManager:
         identity = Identity(as_json(config), checked_resume(resume))
         require_loadable(live := Walk(root, is_of_a_run=True))
         step_writer = StepWriter(folder, retention, _IF_NOT_NEW)
+        step_writer.finite_at_start = finiteness.finite_arrays(live)
         self._run = Run(root, step_writer, identity, skip, skip_frozen, collective)
         self._run.look_at(live)
         self._ranking = retention.ranking
@@ -121,7 +124,7 @@ class CheckpointManager:
         Args:
             step: A whole number, above the newest good step.
             metrics: Values by name, including `monitor`. Without them, the step cannot
-                be the best.
+                be the best. Where the processes' values differ, their mean counts.
             wait: If false, returns once the values are copied, and writes them in the
                 background. The next `save`, `restore` or `wait` raises any failure.
 
@@ -151,7 +154,7 @@ class CheckpointManager:
     ) -> int | None:
         """Loads `step`, or else the newest step that is intact and, if any is, finite.
 
-        `step` is a number or `"best"`. The other arguments are those of `load_weights`.
+        `step` is a number or `"best"`. The other arguments are as for `load_weights`.
 
         Returns:
             The step, or None if the folder holds none.
@@ -195,9 +198,8 @@ class CheckpointManager:
                 rendezvous=rendezvous,
             )
 
-        with (
-            run.failing_together()
-        ):  # It may have been built, or given its base, since.
+        # The root may have been built, or given its base, since the manager was made.
+        with run.failing_together():
             run.look_at(Walk(run.root, is_of_a_run=True))
         return run.restore(step, load, skip, is_to_resume=is_to_resume)
 

@@ -51,7 +51,7 @@ class Retention:
         )
 
     def as_record(self) -> Record:
-        """These options as a step records them, so a later manager honours them too."""
+        """The options as a step records them, so that a later manager honours them too."""
         return {
             "keep": self.keep,
             "ranking": self.ranking,

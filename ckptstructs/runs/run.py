@@ -1,6 +1,8 @@
 """Saving and restoring the steps of a run, in one process or in several."""
 
 import contextlib
+import math
+import statistics
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -178,7 +180,10 @@ class Run:
             record = {**record, "job": [job.job, None if team else job.rank, job.size]}
         with workers.rendezvous_of(team) as rendezvous:
             if team:
-                rendezvous.meet(step, partial(_require_one_step, "save"))
+                metrics = rendezvous.meet(
+                    [step, record["metrics"]], _metrics_of_one_step
+                )
+                record = {**record, "metrics": metrics}
             if not self.has_folder:
                 is_afresh = rendezvous.meet(
                     decide=lambda _: self._take_folder_to_save()
@@ -257,6 +262,17 @@ class Run:
     def set_aside_after(self, step: int) -> None:
         with workers.rendezvous_of(self.team()) as rendezvous:
             rendezvous.meet(decide=lambda _: self.step_writer.rewind(step))
+
+
+def _metrics_of_one_step(everyones: list[Any]) -> dict[str, float]:
+    """The chief's metrics, each as the mean of the processes' values if those are finite."""
+    _require_one_step("save", [step for step, _ in everyones])
+    found = dict(everyones[0][1])
+    for name in found:
+        values = [metrics[name] for _, metrics in everyones if name in metrics]
+        if len(set(values)) > 1 and all(map(math.isfinite, values)):
+            found[name] = statistics.fmean(values)
+    return found
 
 
 def _require_one_step(verb: str, steps: list[int | None]) -> None:

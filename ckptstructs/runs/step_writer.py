@@ -46,6 +46,7 @@ class StepWriter:
 
     Attributes:
         passed_over: The steps that a restore found damaged or not finite.
+        finite_at_start: What `finiteness.finite_arrays` gave as the run began.
     """
 
     def __init__(self, folder: Folder, retention: Retention, advice: str) -> None:
@@ -53,10 +54,11 @@ class StepWriter:
         self.folder, self.retention, self._advice = folder, retention, advice
         self.passed_over: set[int] = set()
         self.has_start_note = False
+        self.finite_at_start: dict[str, Any] = {}
         self._records: dict[int, Record] = {}
         # The steps that have an index. Those that need no tidying have their very list.
         self._whole: Listing = {}
-        # The state file as this keeper left it. If it differs, so may the records.
+        # The state file as this writer left it. If it differs, so may the records.
         self._state: bytes | None = None
 
     def in_the_way(self, step: int, listing: Listing, *, replace: bool) -> set[int]:
@@ -144,9 +146,11 @@ class StepWriter:
         rendezvous: Rendezvous,
     ) -> Iterator[Sequence[Tensor]]:
         """The batches. After them comes the record, once it is known what is not finite."""
-        suspects = []
+        suspects: list[finiteness.Suspect] = []
         for batch in captured.batches:
-            suspects += finiteness.suspects_among(batch, captured.floats)
+            suspects += finiteness.suspects_among(
+                batch, captured.floats, self.finite_at_start
+            )
             yield batch
             del batch
 

@@ -35,11 +35,10 @@ def warn_once(folder: Path, lack: str) -> None:
         errors.warn(message)
 
 
-_MOST_BUFFERS = 1024  # That one system call takes.
+_MOST_BUFFERS = 1024  # The limit of one system call.
 MOST_BYTES = 1 << 30  # macOS refuses a call of 2 GiB.
-_POSITION = (
-    threading.Lock()
-)  # On Windows, a read or a write goes by the file's position.
+# On Windows, a read or a write goes by the file's position.
+_POSITION = threading.Lock()
 _KEEP_SIZE = 1
 _START_WRITING = 2
 

@@ -59,8 +59,12 @@ class LocalStore:
                 found[name] = Stat(stat.st_size, stat.st_mtime)
         return found
 
-    def open_some(self, names: Sequence[str], held: int) -> dict[str, ReadableFile]:
-        return open_existing(self, names[: max(0, _MOST_HELD_OPEN - held)], streams=1)
+    def open_some(
+        self, names: Sequence[str], already_open: int
+    ) -> dict[str, ReadableFile]:
+        return open_existing(
+            self, names[: max(0, _MOST_HELD_OPEN - already_open)], streams=1
+        )
 
     def pin(self, names: Iterable[str]) -> dict[str, ReadableFile]:
         listed = list(itertools.islice(names, _MOST_HELD_OPEN + 1))

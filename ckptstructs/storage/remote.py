@@ -85,7 +85,7 @@ class RemoteStore:
         self._folder, self._fs = folder, folder.fs
         self._spool = Spool()
         self._listed: dict[str, Stat] = {}
-        self._subfolders: set[str] = set()  # Those of the last listing.
+        self._subfolders: set[str] = set()  # From the last listing.
 
     def names(self) -> list[str]:
         return sorted(self.stats())
@@ -128,7 +128,9 @@ class RemoteStore:
     def open(self, name: str) -> "_ReadableFile":
         return _ReadableFile(self._folder / name, self)
 
-    def open_some(self, names: Sequence[str], held: int) -> dict[str, ReadableFile]:
+    def open_some(
+        self, names: Sequence[str], already_open: int
+    ) -> dict[str, ReadableFile]:
         return open_existing(self, names, streams=MOST_STREAMS)
 
     def pin(self, names: Iterable[str]) -> dict[str, ReadableFile]:
@@ -170,7 +172,7 @@ class RemoteStore:
         spool.close()
 
     def make(self, *, durable: bool) -> None:
-        """Refuses a place that cannot be written, and makes nothing.
+        """Refuses a folder that cannot be written, and makes nothing.
 
         A bucket has no folders, and `makedirs` would make the bucket itself.
         """
@@ -184,9 +186,8 @@ class RemoteStore:
     def move(self, names: Sequence[str], folder: str) -> None:
         names = [file for name in names for file in self._files_under(name)]
         for name in names:
-            _copy(
-                self._folder / name, self._folder / folder / name
-            )  # `mv` would expand a `*`.
+            # Not `mv`, which would expand a `*`.
+            _copy(self._folder / name, self._folder / folder / name)
         for name in reversed(names):
             self.delete(name)
 

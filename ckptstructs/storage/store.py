@@ -1,4 +1,4 @@
-"""What a format asks of the place where its files are kept."""
+"""What a format asks of the folder or bucket where its files are kept."""
 
 import contextlib
 import errno
@@ -90,8 +90,10 @@ class Store(Protocol):
     def identity(self, name: str) -> Hashable:
         """A key that is equal for all the ways to spell, or link to, one file that is there."""
 
-    def open_some(self, names: Sequence[str], held: int) -> dict[str, ReadableFile]:
-        """Opens those that exist, or as many as it can beside `held` open ones."""
+    def open_some(
+        self, names: Sequence[str], already_open: int
+    ) -> dict[str, ReadableFile]:
+        """Opens those that exist, or as many as it can beside those `already_open`."""
 
     def pin(self, names: Iterable[str]) -> dict[str, ReadableFile]:
         """Opens all that exist if that keeps them readable once replaced, or else none."""
@@ -106,7 +108,7 @@ class Store(Protocol):
         """A summary of many files, or "" if reading each of them costs no request."""
 
     def affordable(self, chores: Sequence[_Chore]) -> Sequence[_Chore]:
-        """As many chores of a few requests each as one save should take on."""
+        """Picks the chores, of a few requests each, that one save should take on."""
 
     def forget(self) -> None:
         """Drops all that was fetched."""

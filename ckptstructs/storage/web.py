@@ -29,9 +29,9 @@ class Server:
 
 @dataclasses.dataclass(frozen=True)
 class Url:
-    """As much of a `Path` as is used on a place. A file beside it gets the same query.
+    """A URL with the few methods of a `Path` that we use.
 
-    Its text has no query, since that is often a secret.
+    A file beside it gets the same query. Its text has no query, since that is often a secret.
     """
 
     server: Server

@@ -102,9 +102,8 @@ class TrainingCheckpoint(fitting.Callback):
         self._skip, self._collective = lookup.as_selectors(skip), collective
         self._allow_missing = allow_missing
         self._fit: FitProgress | None = None
-        self._has_list = (
-            False  # Whether a `CallbackList` drives it, and not its own hooks.
-        )
+        # Whether a `CallbackList` drives it, and not its own hooks.
+        self._has_list = False
         self.history: History = {}
 
     def set_model(self, model: Any) -> None:

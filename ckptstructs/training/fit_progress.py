@@ -26,7 +26,7 @@ from ckptstructs.training import earlier_fits, position
 from ckptstructs.training.earlier_fits import EarlierFit
 from ckptstructs.training.position import Position
 from ckptstructs.training.resuming import Moment, Resumption, with_moment
-from ckptstructs.training.triggers import HeldSignals, Triggers
+from ckptstructs.training.triggers import DeferredSignals, Triggers
 
 _ARRAYS = ("x", "y", "sample_weight", "validation_data")
 # Gives all callbacks their turn.
@@ -105,7 +105,9 @@ class FitProgress:
         earlier_fits.note(self._model, run.folder, self.record)
         run.step_writer.has_start_note = True
         team, seconds = run.in_lockstep(), self._schedule.every_seconds
-        self._triggers = Triggers(HeldSignals(self.loop.frame_test()), team, seconds)
+        self._triggers = Triggers(
+            DeferredSignals(self.loop.frame_test()), team, seconds
+        )
 
     def _walk(self) -> Walk:
         return Walk(with_moment(self._model, {}, self._state), is_of_a_run=True)
@@ -119,6 +121,7 @@ class FitProgress:
             data["batch_size"] = int(given["batch_size"] or 32)
             data["shuffle"] = settings.plain(given["shuffle"])
             data["has sample_weight"] = given["sample_weight"] is not None
+        data |= data_digests.of_datasets(arrays)
         if "class_weight" in given:
             data["class_weight"] = settings.plain(given["class_weight"])
         found["layers"] = keras_settings.of_layers(Walk(self._model))

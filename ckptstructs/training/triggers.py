@@ -11,7 +11,7 @@ from typing import Any
 from ckptstructs.distributed.teams import Team
 
 
-class HeldSignals:
+class DeferredSignals:
     """Holds signals back. On any thread but the main one, it does nothing.
 
     Attributes:
@@ -68,7 +68,7 @@ _SECONDS_BETWEEN_VOTES = 0.5
 
 class Triggers:
     def __init__(
-        self, signals: HeldSignals, team: Team | None, seconds: float | None
+        self, signals: DeferredSignals, team: Team | None, seconds: float | None
     ) -> None:
         self._signals, self._team, self._seconds = signals, team, seconds
         self._agreed: int | None = None

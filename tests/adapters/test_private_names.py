@@ -355,11 +355,11 @@ def test_jax_puts_arrays_alike_by_its_private_way_and_its_public_one(
     if not is_private:
         monkeypatch.setattr(jax, "_put_directly", None)
     source, target = (randomised(dense()) for _ in "ab")
-    place = jax._place_of(target.kernel.value)
+    place = jax._devices_of(target.kernel.value)
     load_weights(target, save_weights(source, path))
 
     assert_same(source, target)
-    assert jax._place_of(target.kernel.value) == place
+    assert jax._devices_of(target.kernel.value) == place
 
 
 @needs_tensorflow
@@ -504,3 +504,10 @@ def test_a_raw_variables_path_is_its_key():
     items = List([tf.Variable(1.0)])
 
     assert items.weights[0].path == f"{items.name}/key_0"
+
+
+@pytest.mark.skipif(not ON_TENSORFLOW, reason="TensorFlow backend")
+def test_a_pipeline_shows_the_arrays_that_it_starts_from():
+    [source] = tf.data.Dataset.from_tensor_slices(X).batch(2)._inputs()
+
+    assert [tensor.shape for tensor in source._tensors] == [X.shape]

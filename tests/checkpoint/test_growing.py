@@ -118,10 +118,10 @@ def test_a_moving_average_starts_from_the_new_rows(path):
     assert new.get_weights()[-1][3] == start
 
 
-def over_tokens(kind, tokens, *, rows=None, oov=2, is_adapted=False):
+def over_tokens(kind, tokens, *, rows=None, oov=2, is_adapted=False, **more):
     options = {} if kind == "TextVectorization" else {"num_oov_indices": oov}
     options |= {} if is_adapted else {"vocabulary": tokens}
-    ids = getattr(L, kind)(name="ids", max_tokens=rows, **options)
+    ids = getattr(L, kind)(name="ids", max_tokens=rows, **options, **more)
     if is_adapted:
         ids.adapt(
             np.array([t for n, t in enumerate(tokens[::-1]) for _ in range(n + 1)])
@@ -194,9 +194,14 @@ def test_slots_follow_tokens_that_have_only_changed_places(path):
 @pytest.mark.parametrize(
     ("options", "grow", "said"),
     [
-        ({}, (), r"pass grow=\{.table.: .ids.\}"),
+        ({}, (), r'grow=\{"table": "ids", "head": "ids"\}.\nIf that has grown'),
         ({}, ["table", "head"], r"pass grow=\{.*: .ids.\}"),
         ({}, {"table": "ids"}, r"head/kernel is \(2, 4\)"),
+        (
+            {"oov": 1, "mask_token": 0},
+            FOLLOW,
+            "1 out-of-vocabulary rows, and 2 in the file",
+        ),
         ({"oov": 1}, FOLLOW, "1 mask and out-of-vocabulary rows, and 2 in the file"),
     ],
 )
@@ -220,6 +225,118 @@ def test_a_layer_over_moved_tokens_must_be_named(tokens, rows, path):
 
     load_weights(new, path, grow={"table": "ids", "head": None})
     np.testing.assert_array_equal(new.get_weights()[-1], old.get_weights()[-1])
+
+
+@needs_tensorflow
+@pytest.mark.parametrize("tokens", [[7, 5, 6], [7, 8, 5, 6]])
+def test_a_head_that_scores_just_the_real_tokens(tokens, path):
+    def make(tokens):
+        ids = L.IntegerLookup(vocabulary=tokens, name="ids")
+        layers = (
+            L.Embedding(len(tokens) + 1, 2, name="table"),
+            L.Dense(len(tokens), name="head"),
+        )
+        model = keras.Sequential([keras.Input((), dtype="int64"), ids, *layers])
+        for layer in layers:
+            scrambled(layer)
+        return model
+
+    save_weights(old := make([5, 6, 7]), path)
+    with pytest.raises(MismatchError, match="head/kernel"):
+        load_weights(new := make(tokens), path, grow={"table": "ids"})
+    load_weights(new, path, grow=FOLLOW)
+
+    x, columns = np.array([5, 6, 7]), [tokens.index(t) for t in (5, 6, 7)]
+    np.testing.assert_allclose(to_numpy(new(x))[:, columns], to_numpy(old(x)), 1e-5)
+
+
+@needs_tensorflow
+def test_old_values_do_not_lead_where_tokens_are_known_to_have_moved(path):
+    save_weights(over_tokens("IntegerLookup", [5, 6]), path)
+    options = {"grow": ["table", "head"], "skip": "ids"}
+
+    assert load_weights(over_tokens("IntegerLookup", [5, 6, 7]), path, **options).grown
+    with pytest.raises(MismatchError, match="which have moved"):
+        load_weights(over_tokens("IntegerLookup", [7, 5, 6]), path, **options)
+
+
+@needs_tensorflow
+def test_hashed_rows_do_not_lead(path):
+    def make(bins):
+        layers = [L.Hashing(bins), L.Embedding(bins, 2, name="table")]
+        return keras.Sequential([keras.Input((), dtype="int64"), *layers])
+
+    with pytest.raises(MismatchError, match="hashing into 9"):
+        load_weights(make(9), save_weights(make(4), path), grow="table")
+
+
+@needs_tensorflow
+def test_an_inverse_lookup_keeps_the_new_tokens_too(path):
+    def make(tokens):
+        inverse = L.IntegerLookup(vocabulary=tokens, num_oov_indices=2, invert=True)
+        return {"m": over_tokens("IntegerLookup", tokens), "inverse": inverse}
+
+    save_weights(make([5, 6]), path)
+    load_weights(
+        new := make([6, 5]), path, grow={"m/table": "m/ids", "m/head": "m/ids"}
+    )
+
+    assert new["inverse"].get_vocabulary(False) == [6, 5]
+
+
+@needs_tensorflow
+def test_tokens_among_other_inputs_are_refused(path):
+    def make(tokens):
+        x = keras.Input((1,), dtype="int64")
+        first = L.IntegerLookup(vocabulary=[1], output_mode="multi_hot", name="first")
+        ids = L.IntegerLookup(vocabulary=tokens, output_mode="multi_hot", name="ids")
+        return keras.Model(x, L.Dense(2, name="d")(L.Concatenate()([first(x), ids(x)])))
+
+    with pytest.raises(MismatchError, match="but the vocabulary has 3 rows"):
+        load_weights(
+            make([6, 5, 7]), save_weights(make([5, 6]), path), grow={"d": "ids"}
+        )
+
+
+def test_it_is_a_warm_start_even_if_nothing_has_grown(path):
+    old, new = (stack(4, 3, keras.optimizers.Adam(rate)) for rate in (0.5, 0.25))
+    old.train_on_batch(X, X)
+    load_weights(new, save_weights(old, path), grow="head")
+
+    assert float(to_numpy(new.optimizer.learning_rate)) == 0.25
+
+
+@needs_torch
+@pytest.mark.parametrize("has_schedule", [False, True])
+@pytest.mark.parametrize("count", [2, 3])
+def test_torchs_warm_start_keeps_its_rate(count, has_schedule, path):
+    import torch
+
+    def make(count, rate, has_schedule):
+        run = {"m": (module := torch.nn.Linear(3, count))}
+        run["o"] = torch.optim.Adam(module.parameters(), rate)
+        if has_schedule:
+            run["s"] = torch.optim.lr_scheduler.CosineAnnealingLR(run["o"], 1)
+        return run
+
+    old, new = make(2, 0.5, True), make(count, 0.25, has_schedule)
+    old["m"](torch.tensor(X)).sum().backward()
+    old["o"].step()
+    old["s"].step()
+    load_weights(new, save_weights(old, path), grow="m")
+
+    assert new["o"].param_groups[0]["lr"] == 0.25
+    assert len(new["o"].state) == (0 if has_schedule else 2)
+    assert not has_schedule or new["s"].last_epoch == 0
+
+
+@needs_jax
+def test_a_placeholder_has_nothing_to_grow_from(path):
+    import jax
+
+    root = {"w": jax.ShapeDtypeStruct((3,), "float32")}
+    with pytest.raises(MismatchError, match="no values for the new part"):
+        load_weights(root, save_weights({"w": np.ones(2, "f4")}, path), grow="w")
 
 
 @needs_tensorflow

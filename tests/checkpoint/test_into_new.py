@@ -2,6 +2,7 @@
 
 import gc
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from ckptstructs import (
     MismatchError,
     load_into_new,
     load_weights,
+    read_weights,
     save_weights,
 )
 from tests.formats.foreign.writers import WRITERS, scrambled
@@ -124,6 +126,57 @@ READS = {
     "a call": lambda model: to_numpy(model(X)),
     "predict": lambda model: model.predict_on_batch(X),
 }
+
+
+def in_another_thread(model):
+    with ThreadPoolExecutor() as pool:
+        return pool.submit(lambda: to_numpy(model.layers[0].kernel * 1)).result()
+
+
+def in_a_file(model):
+    with read_weights(save_weights(model, "memory://bucket/made")) as file:
+        return file["body/kernel"]
+
+
+READS |= {"another thread": in_another_thread, "a save": in_a_file}
+
+
+@pytest.mark.parametrize("skip_frozen", [False, True])
+def test_what_make_has_loaded_stays(skip_frozen, tmp_path):
+    base, others = save_weights(scrambled(stack()), tmp_path / "base"), []
+
+    def make():
+        others.append(stack())
+        for model in (others[-1], made := stack()):
+            load_weights(model, base)
+        made.get_layer("body").trainable = False
+        return made
+
+    scrambled((tuned := make()).get_layer("head"))
+    path = save_weights(tuned, tmp_path / "tuned", skip_frozen=skip_frozen)
+
+    assert_equal(load_into_new(make, path, skip=() if skip_frozen else "body"), tuned)
+    assert_equal(*others)
+
+
+@pytest.mark.parametrize("kind", ["closure", "array"])
+def test_an_initializer_is_as_it_was_when_its_weight_was_made(kind, path):
+    def make():
+        layers, values = [], np.zeros((3, 3), "float32")
+        for number in range(3):
+            values += 1
+
+            def closure(shape, dtype=None):
+                return np.full(shape, number, "float32")  # noqa: B023
+
+            start = (
+                closure if kind == "closure" else keras.initializers.Constant(values)
+            )
+            layers.append(L.Dense(3, kernel_initializer=start, name=f"d{number}"))
+            layers[-1].build((None, 3))
+        return keras.Sequential([keras.Input((3,)), *layers])
+
+    assert_equal(load_into_new(make, save_weights(make(), path), skip="d0"), make())
 
 
 @pytest.mark.parametrize("read", READS.values(), ids=READS)

@@ -150,14 +150,14 @@ def _only_own_slices_are_read(folder, model):
 
     kernels = {"kernels": {str(n): w for n, w in enumerate(model.weights[::2])}}
     save_weights(kernels, f"{folder}/kernels")
-    read, original = set(), local._ReadableFile.read_into
+    read, original = set(), local.OpenFile.read_into
     with pytest.MonkeyPatch.context() as patch:
 
         def read_into(self, buffers, offset):
             read.add(self._path.name)
             return original(self, buffers, offset)
 
-        patch.setattr(local._ReadableFile, "read_into", read_into)
+        patch.setattr(local.OpenFile, "read_into", read_into)
         load_weights(kernels, f"{folder}/kernels")
         made = ckptstructs.load_into_new(
             lambda: {
@@ -204,7 +204,7 @@ def _a_failure_in_one_reaches_all(folder, model):
     filled(model, 9)
     assert_is(model, 9)  # This waits for the other.
     with pytest.raises(ckptstructs.CorruptCheckpointError):
-        load_weights(model, f"{folder}/run")
+        load_weights(model, f"{folder}/run", step=2)
     assert_is(model, 9)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Restoring step 1 instead")

@@ -33,6 +33,7 @@ from ckptstructs import (
     read_weights,
     save_weights,
 )
+from ckptstructs.cli.main import main
 from ckptstructs.distributed import teams
 from tests.adapters.torch.specimens import plain
 
@@ -176,6 +177,9 @@ def load(folder):
             assert gathered(run) == gathered(
                 by_the_oracle(f"{folder}/{saved}/oracle", layout)
             )
+            if SIZE == 1:  # That it was sharded is no difference.
+                again = save_weights(run, f"{folder}/../again")
+                assert main(["diff", f"{folder}/{saved}/ours", again]) == 0
             train(run, 8)
 
 
@@ -218,7 +222,8 @@ def data_parallel(folder):
     for step, call in enumerate(wrong_in_one, 1):
         with pytest.raises((CheckpointError, TypeError, ValueError)):
             call()
-        manager.save(step, {"loss": 1})
+        manager.save(step, {"loss": step + RANK})
+    assert manager.history[step] == {"loss": step + 0.5}
     assert CheckpointManager(fresh, f"{folder}/run").restore() == len(wrong_in_one)
     assert fresh["rng"].random() == run["rng"].random()
 

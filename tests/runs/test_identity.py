@@ -24,7 +24,7 @@ from ckptstructs.live.walk import Walk
 from ckptstructs.runs.differences import between, of_layers
 from tests.optional import tf
 from tests.runs import specimens
-from tests.support import X, Y, assert_same, keras, run_python
+from tests.support import X, Y, assert_same, keras, needs_tensorflow, run_python
 
 L = keras.layers
 on_every_stack = pytest.mark.stack
@@ -233,6 +233,21 @@ def test_always_after_a_layer_is_thawed(tmp_path):
 
     with pytest.warns(CheckpointWarning, match="starts afresh"):
         assert fit(new(), tmp_path, 2, resume="always") == [1]
+
+
+@needs_tensorflow
+@pytest.mark.stack
+def test_a_pipeline_of_other_arrays_is_another_run(tmp_path):
+    def run(labels, files, epochs):
+        rows = tf.data.Dataset.from_tensor_slices((X, labels, [files] * len(X)))
+        data = rows.map(lambda x, y, _: (x, y)).batch(2)
+        callbacks = [TrainingCheckpoint(tmp_path)]
+        return new().fit(data, epochs=epochs, verbose=0, callbacks=callbacks).epoch
+
+    run(Y, "/here", 1)
+    assert run(Y, "/there", 2) == [1]
+    with pytest.raises(MismatchError, match="data/source of x 1/values"):
+        run(Y + 1, "/here", 3)
 
 
 def test_other_validation_data_is_another_run(tmp_path):

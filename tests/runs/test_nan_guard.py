@@ -1,6 +1,7 @@
 """Arrays that turn NaN push out no good step, and a healthy run is never held back."""
 
 import collections
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -39,6 +40,23 @@ def test_a_pytree_that_turns_nan_keeps_its_good_steps(hold, named, tmp_path):
     assert manager.steps == [1, 2, 5, 6]
     with pytest.warns(CheckpointWarning, match="Restoring step 2"):
         assert manager.restore() == 2
+
+
+def test_a_run_that_turns_nan_before_its_first_save(tmp_path):
+    root = {"w": np.ones(2), "log": NAN.copy(), "mask": np.zeros(2)}
+    manager = CheckpointManager(root, tmp_path, keep=2)
+    root["mask"][0] = -np.inf
+    for step, value in enumerate([np.nan, 1, 1, np.nan, np.nan, np.nan], 1):
+        root["w"][:] = value
+        with (
+            nullcontext()
+            if value == 1
+            else pytest.warns(CheckpointWarning, match="but w hold")
+        ):
+            manager.save(step)
+
+    with pytest.warns(CheckpointWarning, match="Restoring step 3"):
+        assert manager.restore() == 3
 
 
 def spoiled(step, size):

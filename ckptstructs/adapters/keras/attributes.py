@@ -65,9 +65,8 @@ def of(owner: Any, without: frozenset[str] = frozenset()) -> Parts:
 def tracked_parts(owner: Any) -> list[Any]:
     """The layers and seed generators that a layer has taken for its own."""
     attributes = vars(owner)
-    if any(
-        cls.__name__ == "Sequential" for cls in type(owner).__mro__
-    ):  # It lists its own scaffolding too.
+    # It lists its own scaffolding too.
+    if any(cls.__name__ == "Sequential" for cls in type(owner).__mro__):
         return []
     return [*attributes.get("_layers", ()), *attributes.get("_seed_generators", ())]
 

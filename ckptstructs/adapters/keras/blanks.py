@@ -9,13 +9,17 @@ import contextlib
 import functools
 import importlib
 import sys
+import threading
+import types
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from ckptstructs.adapters.keras import active
 
 _STACK, _INITIALIZER, _OWNER = "name_scope_stack", "_put_off", "_put_off_by"
+# On TensorFlow, these methods of an optimizer ask just for a variable's key or device.
+_READ_NO_VALUES = ("_var_key", "add_variable_from_reference")
 
 
 def _of_keras(name: str) -> Any:
@@ -49,6 +53,7 @@ class KerasBlanks:
     def __init__(self, draws: Any) -> None:
         self._draws = draws if active.backend() == "torch" else None
         self._made: list[weakref.ref[Any]] = []
+        self._thread = threading.get_ident()
 
     @contextlib.contextmanager
     def putting_off(self) -> Iterator[None]:
@@ -64,6 +69,10 @@ class KerasBlanks:
         if type(variable) is active.module().Variable:
             variable.__class__ = _blank_class()
             vars(variable)[_OWNER] = self
+
+    def sees_reads(self) -> bool:
+        """Whether it will learn of it if this thread reads a variable's tensor."""
+        return bool(self._draws) and threading.get_ident() == self._thread
 
     def note(self, variable: Any) -> None:
         self._made.append(reference := weakref.ref(variable))
@@ -97,6 +106,43 @@ def release(variable: Any) -> Callable[[], object]:
 def fill(variable: Any) -> None:
     if is_blank(variable):
         release(variable)()
+
+
+def fill_all(variables: Iterable[Any]) -> None:
+    for variable in variables if _blank_class.cache_info().currsize else ():
+        fill(variable)
+
+
+def _as_it_is_now(initializer: Any) -> Any:
+    """An initializer that a later turn of the loop which made it does not change."""
+    if not (isinstance(initializer, types.FunctionType) and initializer.__closure__):
+        return initializer
+    before = tuple(map(_copy_of, cells := initializer.__closure__))
+
+    def initialise(*given: Any, **named: Any) -> Any:
+        function = initializer
+        if list(map(_content_id, cells)) != list(map(_content_id, before)):
+            function = types.FunctionType(
+                function.__code__,
+                function.__globals__,
+                None,
+                function.__defaults__,
+                before,
+            )
+            function.__kwdefaults__ = initializer.__kwdefaults__
+        return function(*given, **named)
+
+    return initialise
+
+
+def _copy_of(cell: types.CellType) -> types.CellType:
+    return types.CellType(cell.cell_contents) if _content_id(cell) else cell
+
+
+def _content_id(cell: types.CellType) -> int | None:
+    with contextlib.suppress(ValueError):  # It has no value yet.
+        return id(cell.cell_contents)
+    return None
 
 
 def _initialise(variable: Any, initializer: Any) -> None:
@@ -167,23 +213,24 @@ def _blank_class() -> type:
         def _initialize_with_initializer(self, initializer: Any) -> None:
             owner = vars(self)[_OWNER]
             release(self)
-            if not _BLANKS[active.backend()](self):
+            # An array that `Constant` holds may be written to, and costs no draws.
+            is_given = bool(getattr(getattr(initializer, "value", None), "shape", ()))
+            if is_given or not _BLANKS[active.backend()](self):
                 self._initialize_with_initializer(initializer)
                 return
             self.__class__ = Variable
-            self.__dict__.update({_INITIALIZER: initializer, _OWNER: owner})
+            self.__dict__.update(
+                {_INITIALIZER: _as_it_is_now(initializer), _OWNER: owner}
+            )
             owner.note(self)
 
         @property
         def value(self) -> Any:
             if is_symbolic():  # Only its shape and type count.
                 return self._maybe_autocast(keras.ops.zeros(self._shape, self._dtype))
-            # On TensorFlow, an optimizer asks just to put a slot on the same device. And
             # torch's layers list each tensor as they are built.
-            is_for_a_slot = (
-                sys._getframe(1).f_code.co_name == "add_variable_from_reference"
-            )
-            if not (is_for_a_slot or active.backend() == "torch"):
+            is_for_a_slot = sys._getframe(1).f_code.co_name in _READ_NO_VALUES
+            if not (is_for_a_slot or vars(self)[_OWNER].sees_reads()):
                 fill(self)
             return keras.Variable.value.fget(self)
 

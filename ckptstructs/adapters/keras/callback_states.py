@@ -55,9 +55,8 @@ def read(callbacks: Sequence[Any], *, skip_frozen: bool) -> States:
             state["best_weights"] = _without_frozen(
                 state["best_weights"], callback.model
             )
-        if hasattr(
-            counter := held.get("_train_step"), "assign"
-        ):  # Keras 2's TensorBoard.
+        # Keras 2's TensorBoard.
+        if hasattr(counter := held.get("_train_step"), "assign"):
             state["step"] = int(counter.numpy())
         states[name] = state
     return states

@@ -84,7 +84,7 @@ class Loop:
     def build_metrics(self) -> None:
         """Has the compiled metrics make their variables.
 
-        On TensorFlow, compiled metrics get their variables at the first batch.
+        On TensorFlow, they would get them only at the first batch.
 
         Call it from `then`.
         """
@@ -272,7 +272,7 @@ class _Indexed(_OfKeras3):
         return last
 
     def _some_batch(self) -> Any:
-        """The next one, if there is any, since that is read anyway."""
+        """The next batch, if there is any, since that is read anyway."""
         seen = min(self._data._steps_seen, (self._adapter.num_batches or math.inf) - 1)
         return next(indexed_data.iterator(self._data, self._epoch, int(seen)))
 

@@ -18,7 +18,7 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc, name-defined]
 
     def __init__(self) -> None:
         super().__init__()
-        # The same for Keras 2.
+        # Keras 2's form of `async_safe`.
         self._supports_tf_logs = True
 
 

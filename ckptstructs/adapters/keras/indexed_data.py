@@ -30,7 +30,7 @@ def can_skip(data: Any) -> bool:
 
 
 def iterator(data: Any, epoch: int, count: int) -> Iterator[Any]:
-    """The one that `data` made when its adapter was at `epoch`, after `count` batches."""
+    """The iterator that `data` made when its adapter was at `epoch`, after `count` batches."""
     adapter, twin = data.data_adapter, copy.copy(data.data_adapter)
     twin._epoch = epoch
     if hasattr(adapter, "py_dataset"):

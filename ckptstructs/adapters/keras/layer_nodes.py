@@ -174,7 +174,7 @@ def _note_facts(walk: Walk, node: LayerNode) -> None:
     if is_wanted and (config := build_configs.of(layer)):
         node.facts = {**node.facts, "build": config}
     if "vocabulary" in node.children and vocabularies.lookup_in(layer) is layer:
-        node.children["vocabulary"].facts = {"reserved": layer._token_start_index()}
+        node.children["vocabulary"].facts = vocabularies.facts_of(layer)
 
 
 def _give_roles(walk: Walk, node: LayerNode) -> None:

@@ -93,7 +93,7 @@ def is_stack(layer: Any) -> bool:
 
 
 def has_weights(layer: Any) -> bool:
-    """As Keras 2 decides it when it numbers the `layer_with_weights` edges."""
+    """Whether a layer has weights, as Keras 2 judges for its `layer_with_weights` edges."""
     if is_model(layer) and not layer.built and generation_of(layer) == 2:
         return False  # It would raise.
     return bool(layer.weights)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ckptstructs.adapters.imported import KERAS_PACKAGES, uses_tensorflow
-from ckptstructs.adapters.keras import active
+from ckptstructs.adapters.keras import active, blanks
 from ckptstructs.adapters.keras.classes import (
     generation_of,
     is_variable,
@@ -135,8 +135,8 @@ class _ThroughKeras(Backend):
         return functools.partial(_assign, variables, copies)
 
     def actual_dtype(self, variable: Any) -> DType | None:
-        variables = dtypes.named(dtype_name(variable.value))
-        return variables if variables.is_number else None
+        dtype = dtypes.named(dtype_name(variable.value))
+        return dtype if dtype.is_number else None
 
     def runs_own_code(self, variable: Any) -> bool:
         return has_own_assign(variable)
@@ -190,8 +190,17 @@ class _Variables(Variables):
 VARIABLES = _Variables()
 
 
-def transfer_for(variables: Iterable[Any], session: Any = None) -> Transfer:
-    """The first variable among these objects tells whether the values are in a graph."""
+def transfer_for(
+    variables: Iterable[Any], session: Any = None, *, leaves_blanks: bool = False
+) -> Transfer:
+    """Makes the transfer that serves these variables.
+
+    A backend goes past a variable's own methods, so any that `load_into_new` has left blank
+    gets its first values here. The first variable tells whether the values are in a graph.
+    """
+    variables = list(variables)
+    if not leaves_blanks:
+        blanks.fill_all(variables)
     if not uses_tensorflow():
         return Transfer()
     return Transfer(

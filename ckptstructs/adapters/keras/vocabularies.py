@@ -34,6 +34,11 @@ def of_lookup(lookup: Any) -> Tokens:
     )
 
 
+def facts_of(lookup: Any) -> dict[str, Any]:
+    """How many rows come before the tokens, and how many of those are for unknown ones."""
+    return {"reserved": lookup._token_start_index(), "unknown": lookup.num_oov_indices}
+
+
 def in_file(arrays: Mapping[str, Array], lookup: Any) -> Tokens | None:
     """The tokens that a file has for the like of `lookup`, in our format or in Keras's."""
     if "" in arrays:

@@ -63,7 +63,7 @@ class _Collections(Structure):
     """Handles some built-in classes, the most particular first, and their subclasses."""
 
     bases: tuple[Any, ...]
-    # Those that keep their items in the attribute `data`.
+    # The classes that keep their items in the attribute `data`.
     wrappers: tuple[Any, ...] = ()
 
     def __init__(self) -> None:

@@ -26,6 +26,7 @@ _READ_NO_VALUES = re.compile(
     r"|is_(floating_point|complex|contiguous)|(empty|zeros|ones|full)_like"
     r"|new_(empty|zeros|ones|full)|register_hook|_has_compatible_shallow_copy_type"
 )
+_MARKING_DRAWS = 1009
 _MAY_GIVE_A_VIEW = {"detach", "__getitem__", "view", "to", "float", "cpu", "contiguous"}
 
 
@@ -66,6 +67,9 @@ class Draws(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
         self._log: list[_Operation] = []
+        # For each state in which a draw that was put off left the generator, the one that
+        # the real draw gives. `fork_rng` may go back to any of them.
+        self._real: dict[bytes, Any] = {}
         # For each storage that lacks its values, what gives them.
         self._blank: weakref.WeakKeyDictionary[Any, Callable[[], object]] = (
             weakref.WeakKeyDictionary()
@@ -124,7 +128,8 @@ class Draws(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         states = None
         if is_draw:
             before = torch.get_rng_state()
-            torch.rand((), device="cpu")  # So that seeding it again shows.
+            # So that seeding it again shows. No real draw is likely to be of this size.
+            torch.rand(_MARKING_DRAWS, device="cpu")
             states = before, torch.get_rng_state()
         self._log.append(
             _Operation(
@@ -139,17 +144,22 @@ class Draws(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 
     def replay_all(self) -> None:
         """Gives every tensor, and torch's generator, what it would have had by now."""
-        log, self._log, generator, last = self._log, [], torch.Generator(), None
+        log, self._log, generator = self._log, [], torch.Generator()
         for operation in log:
             if operation.states:
-                if last is None or not torch.equal(operation.states[0], last):
-                    generator.set_state(operation.states[0])
-                last = operation.states[1]
+                generator.set_state(self._real_state(operation.states[0]))
             operation.replay(generator)
+            if operation.states:
+                self._real[operation.states[1].numpy().tobytes()] = (
+                    generator.get_state()
+                )
             if (storage := operation.storage()) is not None:
                 self._blank.pop(storage, None)
-        if last is not None and torch.equal(torch.get_rng_state(), last):
-            torch.set_rng_state(generator.get_state())
+        if self._real:
+            torch.set_rng_state(self._real_state(torch.get_rng_state()))
+
+    def _real_state(self, state: Any) -> Any:
+        return self._real.get(state.numpy().tobytes(), state)
 
     def replay_for(self, wanted: Collection[Any], saved: Collection[Any]) -> None:
         """Initialises the `wanted` tensors, and leaves the others that are `saved` blank.

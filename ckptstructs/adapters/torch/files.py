@@ -150,7 +150,7 @@ class TorchFile(ForeignFile):
             if DESCRIPTION in suffixes:
                 leaf.describe = partial(json.loads, self.read_text(key + DESCRIPTION))
                 leaf.specs = self.tensors
-            trees.grow(root, key.split("."), leaf, ())
+            trees.insert(root, key.split("."), leaf, ())
         for prefix, metadata in self._metadata.items():
             names = [n for n in prefix.split(".") if n != torch_names.CHECKPOINTED]
             if module := lookup.find(root, "/".join(map(paths.escape, names))):

@@ -47,7 +47,7 @@ Key = tuple[int, str]
 def _takes_other_keys(module: Any) -> bool:
     """Whether it has code that sees the incoming keys before torch does."""
     stock, cls = sys.modules["torch"].nn.Module, type(module)
-    # Those of FSDP and activation checkpointing only get the module ready.
+    # The hooks of FSDP and activation checkpointing only get the module ready.
     hooks = (getattr(h, "hook", h) for h in module._load_state_dict_pre_hooks.values())
     return any(
         getattr(cls, name) is not getattr(stock, name)
@@ -293,12 +293,12 @@ class ModuleLoad:
             for registry in (module._parameters, module._buffers)
             if isinstance(registry, dict)  # Those of TorchScript cannot change.
         ]
-        held_back = (
+        left_over = (
             getattr(self._live.objects[n], "_value", None) for n in self._ours.values()
         )
         tensors = [
             (t, t.detach().clone())
-            for t in held_back
+            for t in left_over
             if t is not None and TENSORS.has_values(t)
         ]
 

@@ -59,14 +59,16 @@ class OptimizerState(ClassedState):
     Attributes:
         steps: Set in a run. Its gradients are then state too, and its groups may change.
         could_train: In a run, the tensors in the root that no optimizer has.
-        grown: Where the old values of each tensor that has grown go, by its id.
         orphans: Those of them whose gradients are saved with this one.
+        grown: Where the old values of each tensor that has grown go, by its id.
+        keeps_rates: Whether a load is a warm start, which leaves each group its rate.
     """
 
     steps: Steps | None = None
     could_train: Sequence[Any] = ()
     orphans: Sequence[Any] = ()
     grown: Mapping[int, Placement] = {}
+    keeps_rates = False
 
     def __init__(self, optimizer: Any) -> None:
         super().__init__(optimizer)
@@ -121,6 +123,10 @@ class OptimizerState(ClassedState):
         saved = json.loads(arrays[_PATHS].item()) if _PATHS in arrays else []
         self._groups = self._groups_as_in(saved)
         self._check_groups(theirs)
+        for own, group in zip(self.owner.param_groups, theirs, strict=False):
+            if self.keeps_rates and "lr" in own:
+                group["lr"] = own["lr"]
+                group.pop("initial_lr", None)
         paths = zip(theirs, self._paths(self._groups), saved, strict=False)
         for number, (group, ours, others) in enumerate(paths):
             order = _order(ours, others, number)

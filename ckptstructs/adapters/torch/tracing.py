@@ -278,9 +278,8 @@ class _Recorder(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         tensors = {key: Source((key,)) for key in keys}
         first = data[0] if data else None
         use = self._use(keys[0], name, tensors, first, outputs[:1], {})
-        if self._last and any(
-            tensor is self._last[0] for tensor in data
-        ):  # As in `x @ w + b`.
+        # As in `x @ w + b`.
+        if self._last and any(tensor is self._last[0] for tensor in data):
             before = self._last[1]
             both = dataclasses.replace(
                 use,

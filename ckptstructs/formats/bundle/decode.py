@@ -26,7 +26,7 @@ from ckptstructs.graph.nodes import (
 from ckptstructs.graph.roles import Role
 
 _Node = TypeVar("_Node", bound=Node)
-_Notes = dict[str, Any]  # As JSON gives them.
+_Notes = dict[str, Any]  # The parsed JSON.
 
 
 def file_graph(file: Described, layer_classes: Collection[str]) -> FileGraph:

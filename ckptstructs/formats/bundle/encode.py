@@ -31,7 +31,7 @@ class Encoding:
         left_out: Mapping[Node, LeftOutNode],
         unfolded: Collection[Node] = (),
     ) -> None:
-        """`nodes` is in the order of `reach`, and `generation` that of their Keras."""
+        """`nodes` is in the order of `reachable`, and `generation` that of their Keras."""
         self.keys: dict[LeafNode, str] = {}
         self.ids = {node: index for index, node in enumerate(nodes)}
         self._names = {nodes[0]: ""}

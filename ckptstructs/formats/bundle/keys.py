@@ -39,5 +39,5 @@ def key_of_edge(name: str) -> str:
 
 
 def escape(edge: str) -> str:
-    """As TensorFlow escapes an edge in a key."""
+    """Escapes an edge's name for a key, as TensorFlow does."""
     return edge.replace(".", "..").replace("/", ".S")

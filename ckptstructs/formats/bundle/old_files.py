@@ -28,7 +28,7 @@ _METRIC_EDGES = {
     *("total", "count", "accumulator", "total_cm"),
     *("true_positives", "true_negatives", "false_positives", "false_negatives"),
 }
-# Those of Keras 2, besides the ones that can be resumed.
+# The optimizers of Keras 2, besides the ones that can be resumed.
 _OTHER_OPTIMIZERS = ("Adadelta", "Adafactor", "Adamax", "Ftrl", "Lamb", "Lion", "Nadam")
 
 _ByName = dict[str, list[StoredNode]]
@@ -129,7 +129,7 @@ def is_metric(node: Node) -> bool:
 def _is_optimizer(node: Node) -> bool:
     """Whether a node looks like an optimizer.
 
-    Of one without slots. A model that counts steps in `iter` has no learning rate.
+    It is asked only of one without slots. A model that counts steps in `iter` has no learning rate.
     """
     edges = node.children.keys()
     return ("iter" in edges and bool(edges & {"learning_rate", "decay"})) or (

@@ -42,7 +42,7 @@ class ArraysFile(WeightsFile):
                 leaf.describe = partial(json.loads, self.read_text(path + DESCRIPTION))
                 leaf.specs = self.tensors
             names = paths.split(path) if self._metadata is None else path.split(".")
-            trees.grow(root, names, leaf, ())
+            trees.insert(root, names, leaf, ())
         for prefix, metadata in (self._metadata or {}).items():
             names = [n for n in prefix.split(".") if n != torch_names.CHECKPOINTED]
             if module := lookup.find(root, "/".join(map(paths.escape, names))):

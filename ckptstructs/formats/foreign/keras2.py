@@ -102,7 +102,7 @@ class Keras2Layout:
         root = StackNode()
         if above + _OWN in self._contents.groups:
             for parts, node in self._nodes(self._listed(above + _OWN)):
-                trees.grow(root, parts[-1:], node, ())
+                trees.insert(root, parts[-1:], node, ())
         has_optimizer = _OPTIMIZER in self._contents.groups
         listed = self._nodes(self._listed(_OPTIMIZER)) if has_optimizer else []
         tied = self._tied_optimizer(listed)
@@ -161,7 +161,7 @@ class Keras2Layout:
                 names = _under(name, parts) or parts
                 if _is_taken(node, names):  # A second layer of the same name.
                     names = [*names[:-1], f"{names[-1]}:{len(node.children)}", *parts]
-                trees.grow(node, names, stored, self._families)
+                trees.insert(node, names, stored, self._families)
         own = {labels.family_of(entry.cls), "input"} if entry else self._families
         node.label = trees.label(name, own)
         return node
@@ -169,7 +169,7 @@ class Keras2Layout:
     def _loose_optimizer(self, listed: _Weights) -> Node:
         node = Node()
         for parts, stored in listed:
-            trees.grow(node, parts, stored, ())
+            trees.insert(node, parts, stored, ())
         if _LEARNING_RATE in self._file.tensors:
             node.children["learning_rate"] = self._learning_rate()
         return node

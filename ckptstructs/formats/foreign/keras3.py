@@ -155,9 +155,8 @@ class Keras3Layout:
             )
             self._add_variables(node, group.variables, settings)
             self._add_attributes(node, group)
-        if (
-            entry and is_nameless
-        ):  # Its number is a position, and not an order of creation.
+        # Its number is a position, and not an order of creation.
+        if entry and is_nameless:
             node.facts = {**node.facts, "is_nameless": True}
         if files := self._assets.get(group) or self._given_vocabulary(name):
             node.children[ASSETS] = StoredNode(files, None)
@@ -228,7 +227,7 @@ class Keras3Layout:
             paths = {name: entry_names.path_of(name, keys) for name in entries}
         # In the order of the keys, as far as the file tells it.
         for name in sorted(entries, key=lambda n: [(len(k), k) for k in paths[n]]):
-            trees.grow(node, paths[name], entries[name], ())
+            trees.insert(node, paths[name], entries[name], ())
         node.is_keyed = True
 
     def _stack(self, model: StackNode, listed: _Group, config: Any) -> None:

@@ -104,7 +104,7 @@ def optimizer_of(model: Any) -> dict[str, Any] | None:
 def wiring(model: Any, nodes: Mapping[str, LayerNode]) -> list[Call]:
     """Reads a model's calls from its config.
 
-    `nodes` are the model's layers, by name. If the config is not clear, there is none.
+    `nodes` are the model's layers, by name. A config that is not clear gives no calls.
     """
     try:
         if model["class_name"] == "Sequential":

@@ -49,9 +49,8 @@ class OldLayouts:
         scopes: dict[tuple[str, ...], dict[str, str]] = {}
         for parts, key in weights:
             scopes.setdefault(tuple(parts[:-1]), {})[parts[-1]] = key
-        if sum(map(len, scopes.values())) < len(
-            weights
-        ):  # Only their order tells them apart.
+        # Only their order tells weights of one name apart.
+        if sum(map(len, scopes.values())) < len(weights):
             return weights
         found = []
         for own in scopes.values():

@@ -109,9 +109,8 @@ class SafetensorsFile(ForeignFile):
             except safetensors.SafetensorError as error:
                 self._check_version()
                 raise self.damaged(f"its header is not valid ({error})") from None
-            except (
-                FileNotFoundError
-            ):  # The library says so whatever keeps it from the file.
+            except FileNotFoundError:
+                # The library says so whatever keeps it from the file.
                 Path(path).open("rb").close()
                 raise ReplacedError(
                     errno.ENOENT, "Replaced as it was read", path

@@ -18,7 +18,7 @@ def file_graph(file: Described, layer_classes: Collection[str]) -> FileGraph:
     root = LayerNode()
     families = {*trees.families_of(layer_classes), *keras_names.TF1_FAMILIES}
     for key in sorted(file.tensors):
-        trees.grow(root, key.split("/"), trees.stored(key, file.tensors), families)
+        trees.insert(root, key.split("/"), trees.stored(key, file.tensors), families)
     has_slots = False
     for node in reachable(root):
         # Nothing but a slot or a moving average is named after a variable.

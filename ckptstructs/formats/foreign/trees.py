@@ -27,7 +27,7 @@ def stored(key: str, tensors: Mapping[str, Spec]) -> StoredNode:
     return StoredNode({"": key}, tensors[key])
 
 
-def grow(
+def insert(
     root: Node, names: Sequence[str], leaf: Node, families: Collection[str]
 ) -> None:
     """Puts `leaf` under `root`. What lies between them is taken for layers."""
@@ -56,7 +56,7 @@ def of_keys(
             raise CheckpointError(
                 f"{file.name} has both {other!r} and {key!r}, which are one path."
             )
-        grow(root, names, StoredNode({"": key}, file.tensors[key], key), families)
+        insert(root, names, StoredNode({"": key}, file.tensors[key], key), families)
     return root
 
 

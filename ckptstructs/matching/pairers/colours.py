@@ -61,7 +61,7 @@ class Side:
         self._contents: dict[LayerNode, int] = {}
 
     def without(self, extra: Collection[int]) -> Side:
-        """As if these calls, and the layers passed over, handed their input straight on.
+        """The wiring in which these calls, and the layers passed over, hand their input on.
 
         Which calls give outputs then says little, unless they do so under a key.
         """

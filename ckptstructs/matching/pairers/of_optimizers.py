@@ -11,7 +11,7 @@ from ckptstructs.graph.nodes import (
     StackNode,
     VariableNode,
 )
-from ckptstructs.graph.traversal import holds_weights
+from ckptstructs.graph.traversal import firm_leaves
 from ckptstructs.matching.pairing import Known, Pairing, Pairs
 
 _RATE = "learning_rate"
@@ -34,7 +34,7 @@ def _are_same(known: Known, ours: Node | None, theirs: Node | None) -> bool:
     if not (isinstance(ours, StackNode) and isinstance(theirs, StackNode)):
         return False
     live, saved = (
-        [n for n in dict.fromkeys(m.stack.values()) if holds_weights(n)]
+        [n for n in dict.fromkeys(m.stack.values()) if _has_variables(n)]
         for m in (ours, theirs)
     )
     partners = [known.partners.get(layer, [None])[0] for layer in live]
@@ -50,6 +50,11 @@ def _are_same(known: Known, ours: Node | None, theirs: Node | None) -> bool:
         and [other for _, other in pairs] == saved
         and all(_is_alike(known, layer, other) for layer, other in pairs)
     )
+
+
+def _has_variables(layer: Node) -> bool:
+    """A vocabulary is state too, but has no slots."""
+    return any(getattr(n, "shape", None) is not None for n in firm_leaves(layer))
 
 
 def _is_alike(known: Known, ours: LayerNode, theirs: Node | None) -> bool:

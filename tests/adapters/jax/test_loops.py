@@ -207,3 +207,44 @@ def test_a_root_that_cannot_change_is_refused(tmp_path):
         CheckpointManager(linen_state(0), tmp_path)
     with pytest.raises(MismatchError, match=r'run = \{"state": state\}'):
         load_weights(linen_state(0), save_weights(linen_state(0), tmp_path / "w"))
+
+
+@pytest.mark.parametrize("is_nnx", [False, True])
+def test_a_new_injected_rate_is_another_run_and_replaces_the_saved_one(
+    is_nnx, tmp_path
+):
+    def start(rate):
+        optimizer = optax.inject_hyperparams(optax.sgd)(rate, momentum=0.5)
+        if is_nnx:
+            module = nnx.Linear(1, 1, rngs=nnx.Rngs(0))
+            return {"o": nnx.Optimizer(module, optimizer, wrt=nnx.Param)}
+        return {"o": optimizer.init(jax.numpy.ones(2))}
+
+    def settings(run):
+        return (run["o"].opt_state if is_nnx else run["o"]).hyperparams
+
+    manager = CheckpointManager(run := start(0.5), tmp_path)
+    # As a loop does that changes its settings as it goes.
+    for name in ("learning_rate", "momentum"):
+        settings(run)[name] = jax.tree.map(lambda x: x / 2, settings(run)[name])
+    manager.save(1)
+    with pytest.raises(MismatchError, match=r"learning_rate was 0\.5, and is 0\.125"):
+        CheckpointManager(start(0.125), tmp_path).restore()
+
+    for rate, resume, expected in [(0.5, "same", 0.25), (0.125, "always", 0.125)]:
+        CheckpointManager(run := start(rate), tmp_path, resume=resume).restore()
+        assert settings(run)["learning_rate"][...] == expected
+        assert settings(run)["momentum"][...] == 0.25
+
+
+def test_a_metric_that_is_nan_holds_no_step_back(tmp_path):
+    run = {
+        "w": jax.numpy.ones(1),
+        "metrics": nnx.MultiMetric(loss=nnx.metrics.Average()),
+    }
+    manager = CheckpointManager(run, tmp_path, keep=1)
+    for step, loss in enumerate([1.0, np.nan, 1.0]):
+        run["metrics"].update(values=loss)
+        manager.save(step)
+
+    assert manager.steps == [2]

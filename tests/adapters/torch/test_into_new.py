@@ -55,7 +55,15 @@ def test_no_initializer_runs(path):
     torch.testing.assert_close(everything(module), everything(source), atol=0, rtol=0)
 
 
+def forked(module, draw):
+    with torch.random.fork_rng():
+        torch.manual_seed(4)
+        return draw()
+
+
 EXTRAS = {
+    "a draw in a fork": lambda m: forked(m, lambda: torch.randn(3)),
+    "a layer in a fork": lambda m: forked(m, lambda: nn.Linear(2, 2).bias.detach()),
     "a draw": lambda m: torch.randn(3),
     "a draw in place": lambda m: torch.empty(3).uniform_().mul_(2),
     "the same seed again": lambda m: (torch.manual_seed(3), torch.rand(3))[1],

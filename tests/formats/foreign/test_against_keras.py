@@ -13,7 +13,15 @@ import pytest
 
 from ckptstructs import CheckpointWarning, MismatchError, load_weights, read_weights
 from tests.formats.foreign.writers import scrambled
-from tests.support import KERAS_3, X, Y, keras, needs_keras_3, to_numpy
+from tests.support import (
+    KERAS_3,
+    X,
+    Y,
+    keras,
+    needs_keras_3,
+    needs_tensorflow,
+    to_numpy,
+)
 
 MODELS = int(os.environ.get("CKPTSTRUCTS_TEST_MODELS", "12"))
 WRITERS = [keras.layers.Layer.__module__.partition(".")[0]]
@@ -423,3 +431,29 @@ def test_loss_scaling_comes_from_a_keras_file(tmp_path):
     found = [[v.numpy() for v in m.optimizer.variables[2:]] for m in (source, target)]
     np.testing.assert_equal(*found)
     assert target.optimizer.dynamic_scale.numpy() == 8
+
+
+@needs_keras_3
+@needs_tensorflow
+def test_a_lookup_does_not_keep_the_optimizer_out(tmp_path):
+    def make():
+        layers = (
+            keras.layers.IntegerLookup(vocabulary=[1, 2]),
+            keras.layers.Embedding(3, 2),
+        )
+        model = keras.Sequential([keras.Input((), dtype="int64"), *layers])
+        model.compile("adam", "mse", jit_compile=False)
+        return model
+
+    (source := make()).optimizer.build(source.trainable_weights)
+    for number, variable in enumerate(source.optimizer.variables, 1):
+        variable.assign(np.full(variable.shape, number))
+    source.save(file := str(tmp_path / "m.keras"))
+    load_weights(target := make(), file)
+
+    np.testing.assert_equal(
+        *(
+            [to_numpy(v) for v in model.optimizer.variables]
+            for model in (source, target)
+        )
+    )
