@@ -1,3 +1,4 @@
+import gc
 import os
 import pathlib
 import signal
@@ -58,6 +59,13 @@ def pytest_runtest_call():
         if HAS_TENSORFLOW or "pip install tensorflow" not in str(error):
             raise
         pytest.skip("Keras needs TensorFlow for this")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _frozen_heap():
+    """Spares each collection the frameworks' millions of objects, and those of earlier tests."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

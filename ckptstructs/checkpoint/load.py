@@ -3,7 +3,7 @@
 import contextlib
 import errno
 import inspect
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -116,16 +116,17 @@ def load_weights(
         CheckpointError: The file's format is unknown, or an argument names nothing.
         FileNotFoundError: There is no checkpoint at `path`.
     """
-    options = LoadOptions.of(
-        rename,
-        skip,
-        grow,
-        subtree=subtree,
-        allow_missing=allow_missing,
-        allow_unused=allow_unused,
-        by_position=by_position,
-        session=session,
-    )
+    with _failing_together(root, collective=collective):
+        options = LoadOptions.of(
+            rename,
+            skip,
+            grow,
+            subtree=subtree,
+            allow_missing=allow_missing,
+            allow_unused=allow_unused,
+            by_position=by_position,
+            session=session,
+        )
     return _load(root, path, options, step, layout, collective=collective)
 
 
@@ -152,10 +153,11 @@ def load_into_new(make: Callable[[], _Root], path: Source, **options: Any) -> _R
         )
     step, layout = options.pop("step", None), options.pop("layout", None)
     collective, blanks = options.pop("collective", False), Blanks()
-    plain = LoadOptions.of(**options)
     try:
-        with blanks.putting_off():
-            root = make()
+        with _failing_together({}, collective=collective):
+            plain = LoadOptions.of(**options)
+            with blanks.putting_off():
+                root = make()
         with memory.collector_paused():
             _load(root, path, plain, step, layout, blanks, collective=collective)
     except BaseException:
@@ -163,6 +165,16 @@ def load_into_new(make: Callable[[], _Root], path: Source, **options: Any) -> _R
             blanks.initialise_all()
         raise
     return root
+
+
+@contextlib.contextmanager
+def _failing_together(root: Any, *, collective: bool) -> Iterator[None]:
+    """Wraps what comes before a load's first meeting, so that a failure reaches the others."""
+    try:
+        yield
+    except BaseException:
+        with workers.rendezvous_of(workers.together(root, collective=collective)):
+            raise
 
 
 def _load(

@@ -135,7 +135,11 @@ def _advice(
             "layout that port_weights finds."
         )
         return
-    if subtree := _likely_subtree(match) if not plan.loads_something else None:
+    # What is left to a module's own code counts as loaded, though the file may lack it.
+    has_no_pairs = not (
+        plan.loads_something and (plan.loads or plan.states or plan.bases)
+    )
+    if has_no_pairs and (subtree := _likely_subtree(match)):
         yield f"The model seems to sit further down. Pass subtree={quoted(subtree)}."
         return
     if plan.other_bases and missing:

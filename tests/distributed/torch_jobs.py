@@ -28,6 +28,7 @@ from ckptstructs import (
     CheckpointManager,
     CheckpointWarning,
     MismatchError,
+    load_into_new,
     load_weights,
     named_weights,
     read_weights,
@@ -218,9 +219,10 @@ def data_parallel(folder):
         lambda: manager.rewind(1 if RANK else "one"),
         lambda: save_weights(run, f"{folder}/w", skip=[3] * RANK, collective=True),
         lambda: load_weights(run, f"{folder}/run", skip=[3] * RANK, collective=True),
+        lambda: load_into_new(lambda: [run][RANK], f"{folder}/run", collective=True),
     ]
     for step, call in enumerate(wrong_in_one, 1):
-        with pytest.raises((CheckpointError, TypeError, ValueError)):
+        with pytest.raises((CheckpointError, IndexError, TypeError, ValueError)):
             call()
         manager.save(step, {"loss": step + RANK})
     assert manager.history[step] == {"loss": step + 0.5}
@@ -296,7 +298,7 @@ def by_others(folder):
     with pytest.raises(CheckpointError, match="rng differed by process") as raised:
         manager.restore()
     assert raised.type is MismatchError
-    assert manager.restore(skip="rng") == 6
+    assert manager.restore(skip="rng") == 7
 
 
 def work(rank, job, folder, size, meeting):

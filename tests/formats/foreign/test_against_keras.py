@@ -166,7 +166,7 @@ def is_loaded_by_keras(k, seed, file, expected):
         (stock := made(k, seed)[0]).load_weights(file)
     except Exception:
         return False
-    return np.allclose(np.array(stock(X)), expected, atol=1e-4)
+    return np.allclose(to_numpy(stock(X)), expected, atol=1e-4)
 
 
 @pytest.mark.stack
