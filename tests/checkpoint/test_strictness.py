@@ -47,6 +47,8 @@ def test_one_error_lists_everything(path):
         "  only in the file:       heads/old/kernel, heads/old/bias",
         "  does not fit:           heads/label/kernel is (3, 10) in the file, (3, 12) here",
         "                          heads/label/bias is (10,) in the file, (12,) here",
+        'If that has grown, pass grow=["heads/label"]. The old values lead, so old classes and '
+        "tokens must keep their numbers.",
         'To load the rest, pass skip=["heads/depth", "heads/label", "heads/old"]. '
         "For a renamed part, pass rename={...}.",
     ]

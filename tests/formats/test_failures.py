@@ -20,8 +20,10 @@ from ckptstructs import (
     save_weights,
 )
 from ckptstructs.formats.bundle import commit, protos, table
+from ckptstructs.formats.bundle.reader import Reader
 from ckptstructs.formats.opening import opened
 from ckptstructs.graph import dtypes
+from ckptstructs.storage.local import LocalStore
 from tests.formats.bundles import index_of, read, rows_of, write, write_rows
 from tests.support import (
     Variable,
@@ -128,6 +130,20 @@ def test_a_reader_sees_one_version_or_none_while_others_write_and_remove(path):
         writer.join()
 
     assert len(seen) == 200
+
+
+def test_the_data_of_a_later_version_is_not_taken_for_damage(path, monkeypatch):
+    write(path, {"a": np.array(1)})
+    with (
+        monkeypatch.context() as patch
+    ):  # As if it were removed once its index is open.
+        patch.setattr(LocalStore, "pin", lambda *_: {})
+        file = Reader(path)
+    commit.remove(path, os.listdir(path.parent))
+    write(path, {"a": np.array(2)})
+
+    with contextlib.closing(file), pytest.raises(FileNotFoundError, match="replaced"):
+        file.read("a")
 
 
 @pytest.mark.parametrize("dtype", ["float32", "string", "variant"])

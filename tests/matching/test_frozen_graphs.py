@@ -47,9 +47,9 @@ def by_keras(model, path):
 def test_a_load_only_reads_the_two_graphs(write, root, path, monkeypatch):
     seen = []
 
-    def match(*arguments):
+    def match(*arguments, **options):
         seen.append((arguments[:2], snapshot(arguments[:2])))
-        return Match(*arguments)
+        return Match(*arguments, **options)
 
     monkeypatch.setattr(prepare, "Match", match)
     with contextlib.suppress(MismatchError), warnings.catch_warnings():

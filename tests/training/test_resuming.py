@@ -363,7 +363,7 @@ def test_between_saves_nothing_is_read_from_the_device(tmp_path):
     readers = set()
     if (
         "async" not in inspect.getsource(keras.callbacks.CallbackList)
-        or BACKEND == "torch"
+        or BACKEND != "jax"
     ):
         pytest.skip("this Keras reads the logs of every batch itself")
     # The end of the epoch reads the last logs, unless it finds them among the metrics.

@@ -24,8 +24,6 @@ from ckptstructs.storage import locations
 from ckptstructs.storage.locations import Location
 from ckptstructs.storage.store import MOST_STREAMS, Draft, Store
 
-# Far more shards than any job writes, and few enough for TensorFlow's 32 bits.
-_RANDOM_COUNTS = range(10**8, 10**9)
 _UNKNOWN = -1
 # The names of a checkpoint's data files, by the number of shards in them.
 _Data = dict[int, list[str]]
@@ -108,7 +106,7 @@ def _refuse_if_foreign(store: Store, prefix: Location) -> None:
 
 
 def _drawn() -> int:
-    return secrets.choice(_RANDOM_COUNTS)
+    return secrets.choice(files.RANDOM_COUNTS)
 
 
 def _fill(

@@ -11,6 +11,8 @@ from ckptstructs.formats.bundle.wire import Malformed
 from ckptstructs.storage.store import ReadableFile, Store
 
 DATA_SUFFIX = r"\.data-\d{5,}-of-(\d{5,})"
+# Far more shards than any job writes, and few enough for TensorFlow's 32 bits.
+RANDOM_COUNTS = range(10**8, 10**9)
 
 
 def index_name(name: str) -> str:
@@ -86,6 +88,9 @@ class Version:
         names = (self.name_of(n) for n in shards if 0 <= n < self.header.shards)
         if new := [name for name in names if name not in self._open_files]:
             self._keep(self.store.open_some(new, len(self._open_files)))
+            # Unless their number was drawn, a later version may have files of these names.
+            if self.header.shards not in RANDOM_COUNTS:
+                self._refuse_if_replaced()
 
     def _keep(self, opened: dict[str, ReadableFile]) -> None:
         self._open_files |= opened
