@@ -315,14 +315,30 @@ class Match(Known):
             if isinstance(model, StackNode) and not any(
                 getattr(theirs, "wiring", ()) for theirs in partners
             ):
-                guessed = [
-                    layer
-                    for layer in dict.fromkeys(model.stack.values())
-                    if layer in self.partners
-                    and _is_unnamed(layer)
-                    and not (self.is_renamed(layer) or layer in self.unsure)
-                ]
-                self.unsure += lineups.out_of_line(model, guessed, has_order)
+                self._doubt_twins_in(model, has_order)
+
+    def _doubt_twins_in(self, model: StackNode, has_order: bool) -> None:
+        guessed = [
+            layer
+            for layer in dict.fromkeys(model.stack.values())
+            if layer in self.partners
+            and holds_weights(layer)
+            and not (self.is_renamed(layer) or layer in self.unsure)
+        ]
+        unnamed = [layer for layer in guessed if not layer.label.chosen]
+        self.unsure += lineups.out_of_line(model, unnamed, has_order)
+        # Whoever names layers relies on the names, and older versions of Keras store none.
+        nameless = [
+            layer
+            for layer in guessed
+            if layer.label.chosen and self.partners[layer][0].facts.get("is_nameless")
+        ]
+        twins = lineups.out_of_line(model, nameless, has_order)
+        if twins and model not in self.ambiguous:
+            self.ambiguous[model] = lineups.another_way(
+                [(n, self.partners[n][0]) for n in twins]
+            )
+            self.unrecorded.add(model)
 
 
 def _past_wrappers(ours: Node, theirs: Node) -> Node:

@@ -511,3 +511,9 @@ def test_a_pipeline_shows_the_arrays_that_it_starts_from():
     [source] = tf.data.Dataset.from_tensor_slices(X).batch(2)._inputs()
 
     assert [tensor.shape for tensor in source._tensors] == [X.shape]
+
+
+@needs_keras_3
+@pytest.mark.skipif(not ON_TENSORFLOW, reason="TensorFlow backend")
+def test_an_optimizer_asks_for_a_variables_tensor_to_make_its_key():
+    assert ".value" in inspect.getsource(keras.optimizers.Adam._var_key)

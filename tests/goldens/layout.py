@@ -15,7 +15,7 @@ STEPS = np.sin(np.arange(24, dtype="float32")).reshape(2, 3, 4)
 def new_model():
     layers = keras.layers
     options = {"return_sequences": True, "unroll": True}
-    steps = [layers.GRU(4, **options), layers.LSTM(4, **options, name="é")]
+    steps = [layers.GRU(4, **options), layers.LSTM(4, **options, name="memory")]
     last = [layers.Flatten(), layers.BatchNormalization(epsilon=1e-5), layers.Dense(2)]
     return keras.Sequential([keras.Input((3, 4)), *steps, *last])
 

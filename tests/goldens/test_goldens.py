@@ -124,6 +124,8 @@ def test_all_json_fits_the_published_schema():
         "_PROCESSES": "processes",
         "-json": "state",
     }
+    dialect = jsonschema.validators.validator_for({})
+    dialect.check_schema({"$defs": schemas})
     seen = set()
     for index in FOLDER.rglob("*.index"):
         with opened(index) as file:
@@ -131,7 +133,7 @@ def test_all_json_fits_the_published_schema():
                 if key.endswith(end):
                     seen.add(name)
                     schema = {"$defs": schemas, "$ref": f"#/$defs/{name}"}
-                    jsonschema.validate(json.loads(file.read_text(key)), schema)
+                    dialect(schema).validate(json.loads(file.read_text(key)))
 
     assert seen == set(names.values())
 

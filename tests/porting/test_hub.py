@@ -20,7 +20,8 @@ ONES, PHOTO = np.ones_like(IDS), RNG.normal(size=(1, 8, 8, 3)).astype("float32")
 
 
 def gpt2(hf, hub):
-    config = hf.GPT2Config(50, 8, 8, 2, 2, bos_token_id=0, eos_token_id=0)
+    sizes = {"vocab_size": 50, "n_positions": 8, "n_embd": 8}
+    config = hf.GPT2Config(**sizes, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0)
     ours = {"token_ids": IDS, "padding_mask": ONES}
     model = hub.GPT2Backbone(50, 2, 2, 8, 32, max_sequence_length=8)
     return hf.GPT2Model(config), model, {"input_ids": IDS}, ours

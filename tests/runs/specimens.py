@@ -52,6 +52,7 @@ OBJECTS = {
 }
 # These need a module or a function of another framework, or are mere bases.
 NOT_MADE = {
+    "LearningRateSchedule",
     *("TorchModuleWrapper", "JaxLayer", "FlaxLayer", "TFSMLayer", "InputSpec"),
     *(
         "MultiOptimizer",

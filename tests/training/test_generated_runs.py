@@ -123,6 +123,8 @@ class Script:
                 **DATA[self.data](),
                 epochs=EPOCHS,
                 validation_data=(X, Y) if self.validates else None,
+                # Keras 3.3 fails if its only execution is a short one.
+                validation_batch_size=len(X) // 2,
                 callbacks=self.callbacks(folder, ours, killer),
                 verbose=0,
             ).history

@@ -73,7 +73,10 @@ def _flattened(
     spare = live.keys() - dict(found.pairs).keys()
     for layer, other in found.pairs.copy():
         # A wrapper may make the weights of its layer under its own scope.
-        wrapped = [n for n in layer.sublayers if n in spare]
+        near = (*layer.sublayers, layer.parent)
+        wrapped = [
+            n for n in near if n in spare and not (n is layer.parent and n.is_model)
+        ]
         pairs = _variable_pairs(known, layer, other, wrapped)
         found.pairs += _for_its_class(layer, pairs, found)
     found.is_complete = True

@@ -90,7 +90,7 @@ def test_heads_that_are_listed_the_other_way_round(write, given, tmp_path):
     )
     file = write(source, tmp_path)
     if not names_are_stored(file):
-        with pytest.raises(MismatchError, match="rename="):
+        with pytest.raises(MismatchError, match=r"by_position=True.*rename="):
             load_weights(target, given(file))
         return
 
