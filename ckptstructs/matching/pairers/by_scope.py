@@ -64,7 +64,9 @@ def _flattened(
     live, saved = _flat(known, ours, names_of), _flat(known, theirs, names_of)
     if len(live) > len(saved):  # A flat list has a shared layer just once.
         own = [
-            n for n in live if n not in known.partners and ours in (n, *ancestors(n))
+            n
+            for n in live
+            if n is ours or (n not in known.partners and ours in ancestors(n))
         ]
         live = {layer: live[layer] for layer in own} if len(own) == len(saved) else live
     flat = live | saved
@@ -73,10 +75,7 @@ def _flattened(
     spare = live.keys() - dict(found.pairs).keys()
     for layer, other in found.pairs.copy():
         # A wrapper may make the weights of its layer under its own scope.
-        near = (*layer.sublayers, layer.parent)
-        wrapped = [
-            n for n in near if n in spare and not (n is layer.parent and n.is_model)
-        ]
+        wrapped = [n for n in layer.sublayers if n in spare]
         pairs = _variable_pairs(known, layer, other, wrapped)
         found.pairs += _for_its_class(layer, pairs, found)
     found.is_complete = True

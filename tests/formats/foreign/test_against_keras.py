@@ -169,6 +169,17 @@ def is_loaded_by_keras(k, seed, file, expected):
     return np.allclose(to_numpy(stock(X)), expected, atol=1e-4)
 
 
+def lacks_names(file, message):
+    """Whether the layers in doubt were all given names, and the file stores none."""
+    doubted = re.findall(r"ambiguous: +(.*)", message)
+    if not (doubted and file.endswith(".weights.h5")):
+        return False
+    with h5py.File(file) as stored:
+        has_names = stored.visititems(lambda _, item: "name" in item.attrs or None)
+    paths = ", ".join(doubted).split(", ")
+    return not has_names and all(re.search(r"n\d+x$", path) for path in paths)
+
+
 @pytest.mark.stack
 @pytest.mark.parametrize("writer", WRITERS)
 @pytest.mark.parametrize("seed", range(MODELS))
@@ -189,7 +200,8 @@ def test_generated_models(seed, writer, tmp_path):
                 load_weights(target, file)
             except MismatchError as error:
                 message = str(error)
-                if not (maker.has_attributes and "by_position=True" in message):
+                is_unrecorded = maker.has_attributes or lacks_names(file, message)
+                if not (is_unrecorded and "by_position=True" in message):
                     raise
                 load_weights(target, file, by_position=True)
                 for offered in re.findall(r"rename=(\{.*?\})", message):
