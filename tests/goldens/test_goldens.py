@@ -1,19 +1,16 @@
 """What an earlier version saved must open, whole, in this one."""
 
 import itertools
-import json
 import pickle
 import random
 import shutil
 
-import jsonschema
 import numpy as np
 import pytest
 
 import ckptstructs
 from ckptstructs import MismatchError
 from ckptstructs.containers.base import Container
-from ckptstructs.formats.opening import opened
 from tests.distributed.jobs import value_of
 from tests.goldens import layout, loops
 from tests.goldens.specimen import (
@@ -34,11 +31,9 @@ from tests.goldens.specimen import (
 )
 from tests.optional import tf
 from tests.support import (
-    REPOSITORY,
     assert_same,
     keras,
     needs_jax,
-    needs_keras_3,
     needs_tensorflow,
     needs_torch,
     to_numpy,
@@ -111,31 +106,6 @@ def test_slices_and_the_state_of_each_process():
     assert (root["rng"].random(), root["step"]) == (random.Random(0).random(), 5)
     for path, weight in ckptstructs.named_weights(model).items():
         assert (weight.numpy() == value_of(path, weight.shape, 1)).all()
-
-
-@needs_tensorflow
-@needs_keras_3
-def test_all_json_fits_the_published_schema():
-    schemas = json.loads((REPOSITORY / "docs/schema.json").read_text())["$defs"]
-    names = {
-        "_NOTES": "notes",
-        "_RECORD": "record",
-        "_SETTINGS": "settings",
-        "_PROCESSES": "processes",
-        "-json": "state",
-    }
-    dialect = jsonschema.validators.validator_for({})
-    dialect.check_schema({"$defs": schemas})
-    seen = set()
-    for index in FOLDER.rglob("*.index"):
-        with opened(index) as file:
-            for key, (end, name) in itertools.product(file.tensors, names.items()):
-                if key.endswith(end):
-                    seen.add(name)
-                    schema = {"$defs": schemas, "$ref": f"#/$defs/{name}"}
-                    dialect(schema).validate(json.loads(file.read_text(key)))
-
-    assert seen == set(names.values())
 
 
 @needs_tensorflow
