@@ -24,6 +24,7 @@ from ckptstructs.live.leaves import (
 
 # NumPy and torch do not share the other floats, so those cross as integers.
 _SHARED_FLOATS = (torch.float16, torch.float32, torch.float64)
+_PLAIN = (torch.nn.Parameter, torch.Tensor)
 _SAMPLED_VALUES = 16
 
 
@@ -43,11 +44,15 @@ def _watch(variables: Sequence[Any]) -> Callable[[], list[int]]:
 def _sample(tensor: Any) -> bytes:
     """A few of its values, evenly spaced."""
     tensor = getattr(tensor, "_local_tensor", tensor)
-    if tensor.device.type in ("lazy", "xla") or not tensor.is_contiguous():
+    step = tensor.numel() // _SAMPLED_VALUES + 1
+    if not (tensor.numel() and tensor.is_contiguous()):
         return b""
-    return to_numpy(
-        tensor.detach().view(-1)[:: tensor.numel() // _SAMPLED_VALUES + 1]
-    ).tobytes()
+    if tensor.is_cpu and type(tensor) in _PLAIN:  # NumPy slices several times as fast.
+        values = np.asarray(_Memory(tensor, tensor.itemsize))
+        return values.reshape(-1)[::step].tobytes()
+    if tensor.device.type in ("lazy", "xla"):
+        return b""
+    return to_numpy(tensor.detach().view(-1)[::step]).tobytes()
 
 
 class _Torch(Backend):
@@ -201,7 +206,7 @@ def backend_for(variable: Any) -> Backend | None:
         return _TORCH if variable.handler.has_values(variable.array) else _UNALLOCATED
     value = variable._value
     is_usual = (
-        type(value) in (torch.nn.Parameter, torch.Tensor)
+        type(value) in _PLAIN
         and value.dtype is getattr(torch, variable._dtype, None)
         and not value.is_meta
     )
