@@ -175,6 +175,7 @@ class Loading:
             try:
                 pending[-1].assign()
                 self._live.edits.flush()
+                self._live.release_replaced()
                 trim()
                 pending.pop()
             except KeyboardInterrupt as error:

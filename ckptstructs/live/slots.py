@@ -46,7 +46,7 @@ class Holder:
         slot = slots[0]
         self.depth: int = slot.holder.depth + 1 if slot.holder else 0
         self.can_change: bool = handler.is_mutable(value) or slot.can_change
-        self.seen: Members = []  # Its members when the walk came by.
+        self.seen: Members = []  # Its members when a save's walk came by.
         self.changes: dict[Any, Any] = {}
 
     def become(self, value: Any) -> None:

@@ -313,7 +313,8 @@ class Structure(Handler):
         ):
             form["keys"] = keys
         node.form = form
-        holder.seen = [(key, part) for _, key, part in named]
+        if not walk.is_loading:  # A load must let go of each array that it replaces.
+            holder.seen = [(key, part) for _, key, part in named]
         walk.make_room(len(named))
         return {
             n: walk.node_for(part, node, n, Slot(holder, key)) for n, key, part in named

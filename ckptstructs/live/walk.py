@@ -242,6 +242,12 @@ class Walk:
         self.objects[node], self._handlers[node] = value, handler_for(value)
         self._by_handler[self._handlers[node]].append(node)
 
+    def release_replaced(self) -> None:
+        """Lets go of the structures that a load has rebuilt, and so of their old arrays."""
+        self.scan = Scan()
+        for node, holder in self.holders.items():
+            self.objects[node] = holder.value
+
     def visit_new_nodes(self) -> None:
         while self._unvisited:
             node = self._unvisited.popleft()
